@@ -1,0 +1,6 @@
+"""aioloader against its peers. Run from the repository root, on Linux.
+
+python -m benchmarks          rates against DataLoader, SPDL, torchdata.nodes and Grain
+python -m benchmarks.costs    start-up, memory and what each feature costs
+python -m benchmarks.soak     memory, threads and descriptors over a long run
+"""

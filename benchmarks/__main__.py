@@ -1,0 +1,134 @@
+"""Time aioloader, untuned, against its peers at their best settings.
+
+Exits non-zero if aioloader could not be timed. A missed target is only reported.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import sysconfig
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+from . import chart, publish, report
+from .contenders import CONTENDERS, preload
+from .contest import Contest
+from .fixtures import Fixtures
+from .results import OURS, Result
+from .rows import ROWS, Row
+from .workloads import WORKLOADS
+
+_PACKAGES = ("torchvision", "spdl", "torchdata", "grain", "aiohttp", "uvloop")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    rows = [row.name for row in ROWS]
+    contenders = {name.lower(): name for name in CONTENDERS}
+    add = parser.add_argument
+    add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=", ".join(rows))
+    add(
+        "--contenders",
+        nargs="+",
+        type=lambda name: contenders.get(name.lower(), name),
+        choices=list(CONTENDERS),
+        default=list(CONTENDERS),
+        metavar="NAME",
+        help=", ".join(CONTENDERS),
+    )
+    add("--rounds", type=int, default=3, help="final rounds, of which the median counts (3)")
+    add("--seconds", type=float, default=3, help="length of the fastest contender's run (3)")
+    add("--python314", metavar="PATH", help="Python 3.14, for the sub-interpreter row")
+    add("--python314t", metavar="PATH", help="free-threaded Python 3.14, for its rows")
+    add("--write", action="store_true", help="update the table and the chart in docs/")
+    add("--reply-to", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rounds < 1 or args.seconds <= 0:
+        parser.error("--rounds and --seconds must be positive")
+    if args.write and set(args.contenders) != set(CONTENDERS):
+        parser.error("--write needs every contender: the table compares with the best of them")
+    return args
+
+
+def run_here(rows: list[Row], args: argparse.Namespace, fixtures: Fixtures) -> dict[str, Result]:
+    for contender in args.contenders:
+        preload(contender)  # An import can turn the GIL back on, so these come before the check.
+    results = {}
+    for (workload, python), group in groupby(rows, lambda row: (row.workload, row.python)):
+        sharing = list(group)
+        if python not in (None, this_python()):
+            note = f"not run (needs Python {python}, was given {this_python()})"
+            results |= {row.name: Result(notes=[note]) for row in sharing}
+            continue
+        contest = Contest(
+            WORKLOADS[workload](fixtures), sharing, args.contenders, args.rounds, args.seconds
+        )
+        results |= contest.run(publish.environment(*_PACKAGES))
+    return results
+
+
+def run_there(
+    rows: list[Row], args: argparse.Namespace, fixtures: Fixtures, python: str
+) -> dict[str, Result]:
+    flag = "python" + python.replace(".", "")
+    note = f"not run (needs `--{flag} PATH`)"
+    if executable := getattr(args, flag):
+        reply = fixtures.folder / f"{flag}.json"
+        command = [
+            *(executable, "-m", "benchmarks", f"--reply-to={reply}"),
+            *(f"--rounds={args.rounds}", f"--seconds={args.seconds}"),
+            *("--contenders", *args.contenders, "--only", *(row.name for row in rows)),
+        ]
+        try:
+            subprocess.run(command, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(error, file=sys.stderr)
+            note = f"not run (Python {python} failed)"
+        else:
+            return decode(json.loads(reply.read_text()))
+    return {row.name: Result(notes=[note]) for row in rows}
+
+
+def this_python() -> str:
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return version
+    return f"{version}t with the GIL on" if publish.gil_enabled() else f"{version}t"
+
+
+def encode(results: dict[str, Result]) -> dict[str, dict]:
+    return {name: asdict(result) for name, result in results.items()}
+
+
+def decode(data: dict[str, dict]) -> dict[str, Result]:
+    return {name: Result.from_json(result) for name, result in data.items()}
+
+
+def main() -> int:
+    args = parse()
+    if args.write:
+        publish.require_section("benchmarks")
+    rows = [row for row in ROWS if row.name in args.only]
+    results: dict[str, Result] = {}
+    with Fixtures() as fixtures:
+        for python, group in groupby(rows, lambda row: row.python):
+            if args.reply_to or python in (None, this_python()):
+                results |= run_here(list(group), args, fixtures)
+            else:
+                results |= run_there(list(group), args, fixtures, python)
+    if args.reply_to:
+        args.reply_to.write_text(json.dumps(encode(results)))
+        return 0
+    print(report.render(results))
+    if args.write:
+        published = decode(publish.record("benchmarks", encode(results)))
+        publish.write_section("benchmarks", report.render(published))
+        chart.draw(published, publish.PAGE.with_name("benchmarks.svg"))
+    ran = [result for result in results.values() if result.environment]
+    return int(OURS in args.contenders and any(OURS not in result.figures for result in ran))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""Runs each measurement in a forked child, so that none inherits another's leftovers.
+
+The parent only imports. It must never run a torch op: OpenMP's pool does not survive a fork.
+"""
+
+import gc
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+
+class ChildFailed(Exception):
+    """The function raised, crashed or ran out of time."""
+
+
+def in_child(function: Callable[[], T], timeout: float = 120) -> T:
+    """Return `function()` from a fresh child, then kill the child and all that it started."""
+    gc.freeze()  # Otherwise the child's first full collection copies the parent's whole heap.
+    ours, theirs = multiprocessing.Pipe()
+    pid = os.fork()
+    if pid == 0:
+        ours.close()
+        _answer(function, theirs)
+    os.setpgid(pid, pid)
+    theirs.close()
+    try:
+        if not ours.poll(timeout):
+            raise ChildFailed(f"no result in {timeout:.0f} s")
+        succeeded, value = ours.recv()
+    except EOFError:
+        raise ChildFailed("the process died") from None
+    finally:
+        _end_group(pid)
+        ours.close()
+    if not succeeded:
+        raise ChildFailed(value)
+    return value
+
+
+def _answer(function: Callable[[], object], parent: Connection) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        try:
+            parent.send((True, function()))
+        except Exception as error:
+            traceback.print_exc()
+            parent.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))
+        parent.poll(None)  # Stay until killed, so that the parent can still find our workers.
+    finally:
+        os._exit(1)
+
+
+def _end_group(pid: int) -> None:
+    descendants = psutil.Process(pid).children(recursive=True)
+    os.killpg(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    deadline = time.monotonic() + 10
+    for process in descendants:  # A dying worker would take a core from the next measurement.
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)

@@ -1,0 +1,71 @@
+"""One timed run of one loader."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .datasets import Transformed
+from .isolate import in_child
+from .workloads import Workload
+
+# Finalising a run would wait for its workers, and complain of open clients. The child is killed.
+_never_finalised: list[object] = []
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a contender must deliver: `epochs` shuffled passes, batched and in order."""
+
+    dataset: Any
+    blocking: Any
+    """The same samples from a plain `__getitem__`, with `transform` already applied."""
+    transform: Callable[[Any], Any] | None
+    batch_size: int
+    epochs: int
+
+
+Batches = Callable[[Job], Iterator[Any]]
+
+
+def rate(workload: Workload, batches: Batches, samples: float, limit: float) -> float:
+    """Samples a second over about `samples` samples, or the first `limit` seconds of them."""
+    return in_child(partial(_run, workload, batches, samples, limit), timeout=limit + 30)
+
+
+def _job(workload: Workload, samples: float) -> Job:
+    epochs = math.ceil(samples / workload.longest_epoch)
+    length = math.ceil(samples / epochs / workload.batch_size) * workload.batch_size
+    dataset = workload.dataset(length)
+    blocking = workload.blocking(length) if workload.blocking else dataset
+    if workload.transform:
+        blocking = Transformed(blocking, workload.transform)
+    return Job(dataset, blocking, workload.transform, workload.batch_size, epochs)
+
+
+def _run(workload: Workload, batches: Batches, samples: float, limit: float) -> float:
+    job = _job(workload, samples)
+    torch.manual_seed(0)
+    delivered, so_far = 0, 0.0
+    start = time.perf_counter()
+    stream = batches(job)
+    _never_finalised.extend((job, stream))
+    for batch in stream:
+        data, labels = batch.values() if isinstance(batch, dict) else batch
+        if not len(data) == len(labels) == job.batch_size:
+            raise AssertionError(f"a batch of {len(data)} samples, not {job.batch_size}")
+        if workload.step:
+            workload.step()
+        delivered += job.batch_size
+        elapsed = time.perf_counter() - start
+        if elapsed > limit:
+            # Workers deliver in bursts. Do not charge a loader for the gap that the limit fell in.
+            return max(so_far, delivered / elapsed)
+        so_far = delivered / elapsed
+    if delivered != (expected := len(job.dataset) * job.epochs):
+        raise AssertionError(f"{delivered} samples delivered, not {expected}")
+    return so_far

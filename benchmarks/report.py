@@ -1,0 +1,63 @@
+"""The table of rates."""
+
+from collections import defaultdict
+
+from .publish import table, verdict
+from .results import OURS, PEER, Figure, Result, describe
+from .rows import BARE, BEST, DATALOADER, ROWS, SERIAL, THREADS, Row
+
+_HEADER = (
+    "workload",
+    "aioloader",
+    "DataLoader",
+    "best other peer",
+    "reference",
+    "ratio",
+    "targets",
+)
+
+
+def render(results: dict[str, Result]) -> str:
+    rows = [row for row in ROWS if row.name in results]
+    notes = defaultdict(list)
+    for row in rows:
+        result = results[row.name]
+        for note in filter(None, (result.environment, *result.notes)):
+            notes[note].append(row.name)
+    return "\n\n".join(
+        [
+            table(_HEADER, (_line(row, results[row.name]) for row in rows)),
+            "Samples a second, in order, start-up included. The ratio is aioloader's rate over the "
+            "best peer's, DataLoader included. A bare client neither orders nor collates.",
+            "\n".join(f"- {', '.join(names)}: {note}." for note, names in notes.items()),
+        ]
+    )
+
+
+def _line(row: Row, result: Result) -> list[str]:
+    figures = result.figures
+    ratio = result.ratio(BEST)
+    references = (role for role in (BARE, SERIAL, THREADS) if role in figures)
+    return [
+        row.name,
+        _cell(figures.get(OURS)),
+        _cell(figures.get(DATALOADER)),
+        _cell(figures.get(PEER), named=True),
+        "; ".join(_cell(figures[role], named=True) for role in references),
+        "" if ratio is None else f"{ratio:.2f}",
+        "<br>".join(_target(result, *target) for target in row.targets.items()) or "none",
+    ]
+
+
+def _cell(figure: Figure | None, named: bool = False) -> str:
+    if figure is None:
+        return "not run"
+    name = f"{figure.contender} " if named else ""
+    setting = f" (`{describe(figure.setting)}`)" if figure.setting else ""
+    return f"{name}{figure.rate:,.0f}{setting}"
+
+
+def _target(result: Result, reference: str, least: float) -> str:
+    ratio = result.ratio(reference)
+    outcome = "not run" if ratio is None else f"{ratio:.2f}, {verdict(ratio >= least)}"
+    return f"{least:g} of {reference}: {outcome}"

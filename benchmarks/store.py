@@ -1,0 +1,73 @@
+"""A loopback object store that answers any GET with 4 KiB after a log-normal delay.
+
+Under /tail/, one request in a hundred takes a second. The delay belongs to the request and not to
+the key, so a second attempt is drawn afresh.
+"""
+
+import asyncio
+import math
+import random
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvloop
+
+HOST = "127.0.0.1"
+OBJECT_BYTES = 4096
+MEDIAN_SECONDS = 0.030
+SIGMA = 0.4
+TAIL_SHARE = 0.01
+TAIL_SECONDS = 1.0
+
+_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n\r\n"
+) % OBJECT_BYTES
+_RESPONSE = _HEAD + random.Random(0).randbytes(OBJECT_BYTES)
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._request = b""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._request += data
+        if not self._request.endswith(b"\r\n\r\n"):
+            return
+        request, self._request = self._request, b""
+        if request.startswith(b"GET /tail/") and random.random() < TAIL_SHARE:
+            delay = TAIL_SECONDS
+        else:
+            delay = random.lognormvariate(math.log(MEDIAN_SECONDS), SIGMA)
+        self._loop.call_later(delay, self._reply, _HEAD if request[:4] == b"HEAD" else _RESPONSE)
+
+    def _reply(self, response: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(response)
+
+
+async def _serve_until_stdin_closes() -> None:
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: _Connection(loop), HOST, 0, backlog=4096)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+
+
+@contextmanager
+def serve() -> Iterator[int]:
+    """Run the store in its own process, and give its port."""
+    command = [sys.executable, "-P", __file__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield int(process.stdout.readline())
+        finally:
+            process.kill()
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve_until_stdin_closes())
