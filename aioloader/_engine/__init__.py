@@ -1,0 +1,1 @@
+"""One pass over a dataset: plan, fetch, transform, collate, deliver."""

@@ -1,0 +1,240 @@
+"""The shared state of a pass: the window of batches, and who runs which job."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+
+from aioloader._engine.ledger import Ledger
+from aioloader._engine.tuning import chunk_size
+from aioloader._engine.work import Batch, Hand, Job, Lane, Outcome, Step
+from aioloader._options import Options
+from aioloader._stats.meters import Meters, Span
+
+
+class Board:
+    """`with board:` holds the lock, then on leaving wakes whoever has something to do.
+
+    Only `stopped` and `fatal` may be touched without it.
+    """
+
+    def __init__(
+        self, options: Options, meters: Meters, lanes: Sequence[Lane], ledger: Ledger
+    ) -> None:
+        self.lock = threading.Lock()
+        self.meters, self.lanes, self.ledger = meters, lanes, ledger
+        self.window: deque[Batch] = deque()
+        self.running: set[Job] = set()
+        self.waiting_since: float | None = None
+        self.hungry = False
+        """The consumer waits, and nothing is ready for it."""
+        self.starting = 0
+        """Workers whose `worker_init_fn` must finish before anything is delivered."""
+        self.sample_bytes: float | None = None
+        self.stopped = False
+        self.fatal: BaseException | None = None
+        self.ring: Callable[[], None] = lambda: None
+        self.rouse: Callable[[], None] | None = None
+        """Set while the governor sleeps for want of work."""
+        self.deferred: list[Callable[[], object]] = []
+        """To be called once the lock is released."""
+        self._in_order = options.in_order
+        self._exclusive = [lane for lane in lanes if lane.exclusive]
+        self._ringing = False
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:
+            self._dispatch()
+        finally:
+            deferred, self.deferred = self.deferred, []
+            self.lock.release()
+        for action in deferred:
+            action()
+
+    def _dispatch(self) -> None:
+        if self.stopped:
+            self.discard()
+            return
+        if self._ringing and not self.hungry and self._may_deliver():
+            self._ringing = False
+            self.deferred.append(self.ring)
+        for lane in self.lanes:
+            if lane.queue and self.startable(lane):
+                lane.summon(lane)
+
+    def discard(self) -> None:
+        """Let go of every batch, once stopped."""
+        self.window.clear()
+        self.ledger.retries.clear()
+        for lane in self.lanes:
+            lane.queue.clear()
+        self.meters.buffered_bytes = self.meters.buffered_batches = 0
+
+    def fail(self, error: BaseException) -> None:
+        """End the pass with an error that belongs to no batch."""
+        self.fatal = self.fatal or error
+        self.ring()
+
+    # The consumer's side
+
+    def add(self, batch: Batch, jobs: Iterable[Job]) -> None:
+        self.window.append(batch)
+        for job in jobs:
+            job.lane.put(job)
+        if batch.ready:
+            self._became_ready(batch)
+
+    def claim(self, now: float) -> Batch | None:
+        """Take the next batch or, if there is none yet, ask to be rung for it."""
+        batch = self._deliverable()
+        if batch is None or not self._may_deliver():
+            self.hungry, self._ringing = batch is None, True
+            if self.waiting_since is None:
+                self.waiting_since = now
+            return None
+        self.window.remove(batch)
+        self.meters.buffered_bytes -= batch.bytes
+        self.meters.buffered_batches -= 1
+        self.end_wait(now)
+        return batch
+
+    def end_wait(self, now: float) -> None:
+        self.hungry = self._ringing = False
+        if self.waiting_since is not None:
+            self.meters.waited += now - self.waiting_since
+            if self.meters.spans is not None:
+                self.meters.spans.append(Span("wait", "consumer", self.waiting_since, now, []))
+            self.waiting_since = None
+
+    def _may_deliver(self) -> bool:
+        return not self.starting and not any(lane.running for lane in self._exclusive)
+
+    def _deliverable(self) -> Batch | None:
+        if self._in_order:
+            return self.window[0] if self.window and self.window[0].ready else None
+        held: set[int | None] = set()  # a stream's batches keep their order, so it can resume
+        for batch in self.window if self.meters.buffered_batches else ():
+            if batch.ready and batch.stream not in held:
+                return batch
+            if batch.stream is not None:
+                held.add(batch.stream)
+        return None
+
+    # The workers' side
+
+    def startable(self, lane: Lane) -> bool:
+        if lane.running >= lane.limit or (lane.gated and not self.hungry):
+            return False
+        job = lane.peek()
+        if job is None:
+            return False
+        return self.meters.buffered_bytes < self.meters.buffer_limit or job.batch is self.window[0]
+
+    def exchange(self, hand: Hand, outcome: Outcome | None) -> Job | None:
+        """Hand in the outcome of `hand`'s job, if it had one, and give it the next."""
+        with self:
+            job, hand.job = hand.job, None
+            if self.stopped:
+                return None
+            following = None
+            if job is not None and outcome is not None and not job.void:
+                following = self.finish(job, outcome, hand.collates)
+            if hand.retired:
+                return None
+            hand.arrive()
+            if following is None:
+                for lane in hand.lanes:
+                    if lane.queue and self.startable(lane):
+                        following = lane.take()
+                        break
+                else:
+                    hand.rest()
+                    return None
+            self.start(following, hand)
+            return following
+
+    def start(self, job: Job, hand: Hand) -> None:
+        job.hand, hand.job, job.began = hand, job, perf_counter()
+        job.lane.running += 1
+        self.running.add(job)
+        if self.rouse is not None:
+            self.rouse()
+            self.rouse = None
+
+    def finish(self, job: Job, outcome: Outcome, collates: bool = False) -> Job | None:
+        """Return a collate job if the caller `collates` and should go straight on to it."""
+        self._release(job)
+        self._measure(job, outcome)
+        batch, twin = job.batch, job.twin
+        if twin is not None and not twin.void:
+            if outcome.error is not None:
+                twin.twin = None
+                return None  # the other copy may yet succeed
+            self.give_up(twin, stuck=False)
+        if batch.ready:
+            return None
+        collate = self.ledger.settle(job, outcome)
+        if batch.ready:
+            self._became_ready(batch)
+        elif collate is not None and collates:
+            collate.lane, collate.queued = job.lane, False
+            return collate
+        elif collate is not None:
+            collate.lane.put(collate)
+        return None
+
+    def give_up(self, job: Job, stuck: bool) -> None:
+        job.void, job.twin = True, None
+        if job.hand is not None:
+            job.hand.give_up(job, stuck)
+        self._release(job)
+
+    def _release(self, job: Job) -> None:
+        if job in self.running:
+            self.running.remove(job)
+            job.lane.running -= 1
+
+    def _became_ready(self, batch: Batch) -> None:
+        meters = self.meters
+        batch.rows = None
+        meters.buffered_batches += 1
+        meters.buffered_bytes += batch.bytes
+        meters.peak_bytes = max(meters.peak_bytes, meters.buffered_bytes)
+        if self.hungry and self._deliverable() is not None:
+            self.hungry = False
+
+    def _measure(self, job: Job, outcome: Outcome) -> None:
+        lane, step, batch, meters = job.lane, job.step, job.batch, self.meters
+        seconds = outcome.ended - job.began
+        failed = outcome.error is not None
+        count = (len(outcome.values) + failed if step.divisible else len(batch.indices)) or 1
+        meters.stages[step.stage].record(1 if step is Step.COLLATE else count, seconds, lane.limit)
+        lane.finished += 1
+        if step.divisible and lane.chunk_seconds and not failed:
+            cost = (seconds if outcome.computed is None else outcome.computed) / count
+            lane.tuned.cost = cost = (cost + (lane.tuned.cost or cost)) / 2
+            lane.chunk = chunk_size(cost, lane.chunk_seconds)
+        if step.divisible and len(job.slots) == 1 and seconds > meters.slow_from:
+            outcome.slow = ((seconds, job.slots[0]),)
+        for took, slot in outcome.slow:
+            meters.note_slow(took, batch.positions[slot], batch.indices[slot])
+        if outcome.bytes:
+            size = outcome.bytes / count if step in (Step.COLLATE, Step.GATHER) else outcome.bytes
+            self.sample_bytes = max(size, 0.95 * (self.sample_bytes or 0))
+        if (tally := lane.tally) is not None:
+            tally.busy += seconds
+            tally.cpu += outcome.cpu
+            if not job.queued:
+                tally.collating += seconds
+            elif not failed:
+                tally.samples += count
+                if job.began >= lane.changed:
+                    tally.jobs.append((seconds, count))
+        if meters.spans is not None and job.hand is not None:
+            indices = batch.indices
+            if step.divisible:
+                indices = [indices[slot] for slot in job.slots[:count]]
+            meters.spans.append(Span(step.stage, job.hand.name, job.began, outcome.ended, indices))

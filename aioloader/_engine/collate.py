@@ -1,0 +1,117 @@
+"""`default_collate`'s results, made faster. torch still walks the containers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+from torch.utils.data._utils import collate as stock
+
+from aioloader._engine.buffers import LARGE_BYTES, Buffers, Rows, is_numeric, is_plain
+from aioloader._shape import is_plain_subset
+
+_STOCK: dict[Any, Callable[..., Any]] = {
+    torch.Tensor: stock.collate_tensor_fn,
+    np.ndarray: stock.collate_numpy_array_fn,
+    float: stock.collate_float_fn,
+    int: stock.collate_int_fn,
+}
+
+
+def is_default(collate_fn: Any) -> bool:
+    """Whether `collate_fn` is torch's, with none of the types handled here overridden."""
+    registered = stock.default_collate_fn_map
+    return (
+        collate_fn is stock.default_collate
+        and all(registered.get(kind) is function for kind, function in _STOCK.items())
+        and not any(kind in registered for kind in (dict, list, tuple))
+    )
+
+
+class Collator:
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._functions = self._functions_for(None)
+
+    def __call__(self, samples: Any, rows: Rows | None = None) -> Any:
+        functions = self._functions if rows is None else self._functions_for(rows)
+        return stock.collate(samples, collate_fn_map=functions)
+
+    def _functions_for(self, rows: Rows | None) -> dict[Any, Callable[..., Any]]:
+        return {
+            **stock.default_collate_fn_map,
+            torch.Tensor: functools.partial(_tensors, self._buffers, rows),
+            np.ndarray: functools.partial(_arrays, self._buffers, rows),
+            float: functools.partial(_numbers, float, np.float64),
+            int: functools.partial(_numbers, int, np.int64),
+        }
+
+
+def _tensors(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest: Any) -> Any:
+    first = column[0]
+    if first.is_nested or first.layout is not torch.strided:
+        return stock.collate_tensor_fn(column, **rest)
+    if first.nbytes * len(column) >= LARGE_BYTES:
+        if rows is not None and (stacked := rows.stacked(column)) is not None:
+            return stacked
+        alike = (is_plain(t) and t.shape == first.shape and t.dtype == first.dtype for t in column)
+        if all(alike) and first.is_contiguous():
+            out = buffers.empty((len(column), *first.shape), first.dtype)
+            return torch.stack(tuple(column), 0, out=out)
+    return torch.stack(column, 0)  # type: ignore[arg-type]
+
+
+def _arrays(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest: Any) -> Any:
+    first = column[0]
+    dtype, shape, strides = first.dtype, first.shape, first.strides
+    usual = is_numeric(dtype) and first.flags.c_contiguous and min(strides, default=0) >= 0
+    if not usual or set(map(type, column)) != {np.ndarray}:
+        return stock.collate_numpy_array_fn(column, **rest)
+    if {(array.dtype, array.shape, array.strides) for array in column} != {(dtype, shape, strides)}:
+        return stock.collate_numpy_array_fn(column, **rest)
+    if first.nbytes * len(column) < LARGE_BYTES:
+        return torch.from_numpy(np.array(column))
+    if rows is not None and (stacked := rows.stacked(column)) is not None:
+        return stacked
+    out = buffers.empty((len(column), *shape), torch.from_numpy(np.empty(0, dtype)).dtype)
+    np.stack(column, out=out.numpy())
+    return out
+
+
+def _numbers(kind: type, dtype: type, column: Sequence[Any], **rest: Any) -> Any:
+    if set(map(type, column)) == {kind}:
+        try:
+            return torch.from_numpy(np.fromiter(column, dtype, len(column)))
+        except OverflowError:
+            pass  # for torch's own error
+    return _STOCK[kind](column, **rest)
+
+
+def can_gather(dataset: Any) -> bool:
+    """Whether `gather` gives what fetching each sample and collating would."""
+    while is_plain_subset(dataset):
+        dataset = dataset.dataset
+    return (
+        type(dataset) is TensorDataset
+        and bool(dataset.tensors)
+        and all(is_plain(tensor) for tensor in dataset.tensors)
+    )
+
+
+def gather(dataset: Any, indices: list[Any], buffers: Buffers) -> list[torch.Tensor]:
+    """Index each tensor once for the whole batch. Raises for any index that is not plain."""
+    while is_plain_subset(dataset):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    kinds = set(map(type, indices))
+    if not kinds or not kinds <= {int, np.int64, np.int32}:
+        raise TypeError("not a list of ints")
+    index = torch.from_numpy(np.fromiter(indices, np.int64, len(indices)))
+    columns = []
+    for tensor in dataset.tensors:
+        out = None
+        if tensor.nbytes * len(indices) >= LARGE_BYTES * len(tensor):
+            out = buffers.empty((len(indices), *tensor.shape[1:]), tensor.dtype)
+        columns.append(torch.index_select(tensor, 0, index, out=out))
+    return columns

@@ -1,0 +1,204 @@
+"""The thread that keeps time for a pass: retries, timeouts, hedges and tuning."""
+
+import contextlib
+import heapq
+import math
+import sys
+from queue import Empty, SimpleQueue
+from time import perf_counter, process_time
+
+from aioloader._engine import tuning
+from aioloader._engine.board import Board
+from aioloader._engine.lookahead import Lookahead
+from aioloader._engine.work import Job, Lane, Outcome, Step, Tally
+from aioloader._options import Options
+from aioloader._stats.report import gil_enabled
+from aioloader._workers.threads import Thread
+
+_FIRST_TICK = 0.001
+_STEADY_TICK = 0.025
+_SHORTEST_WINDOW = 0.03
+_DORMANT_AFTER = 0.5
+
+
+class Governor:
+    def __init__(self, options: Options, board: Board, lookahead: Lookahead) -> None:
+        self._options, self._board, self._lookahead = options, board, lookahead
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._gil = gil_enabled()
+        self._finished = dict.fromkeys(board.lanes, 0)
+        self._was_running = dict.fromkeys(board.lanes, False)
+        self._hedge_after, self._hedge_review = math.inf, 0.0
+        self.step_needs_gil = True
+        """Written by the consumer."""
+        self.thread = Thread("governor", self._run)
+        now = perf_counter()
+        for lane in board.lanes:
+            lane.tally = Tally(now, 0.0)
+            self._apply(lane, now)
+
+    def wake(self) -> None:
+        self._bell.put(None)
+
+    def _run(self) -> None:
+        try:
+            self._keep_time()
+        except BaseException as error:
+            self._board.fail(error)
+
+    def _keep_time(self) -> None:
+        board = self._board
+        tick, due = _FIRST_TICK, math.inf
+        last = active = perf_counter()
+        cpu = process_time()
+        while not board.stopped:
+            asleep = perf_counter()
+            pause = max(0.0, min(tick, due - asleep))
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=pause)
+            now, cpu_before, cpu = perf_counter(), cpu, process_time()
+            with board:
+                due = self._meet_deadlines(now)
+                if now - last >= _FIRST_TICK:
+                    delay = now - asleep - pause
+                    self._tune(now, last, delay, (cpu - cpu_before) / (now - last))
+                if board.running or board.ledger.retries or board.waiting_since is not None:
+                    active = now
+                dormant = now - active > _DORMANT_AFTER
+                if dormant:
+                    board.rouse = self.wake
+            tick = min(tick * 1.4, _STEADY_TICK)
+            if dormant and not board.stopped:
+                self._bell.get()
+                active, cpu = perf_counter(), process_time()
+            last = max(now, active)
+        with board:
+            pass  # leaving it discards the batches of a stopped pass
+
+    def _meet_deadlines(self, now: float) -> float:
+        """Do what has come due, and return when the next thing will."""
+        board, options, retries = self._board, self._options, self._board.ledger.retries
+        due = math.inf
+        if options.hedge and now >= self._hedge_review:
+            self._hedge_after = tuning.hedge_after(board.meters.stages["fetch"].recent)
+            self._hedge_review = now + (0.1 if self._hedge_after < math.inf else 0.0)
+        if options.guarded:
+            for job in sorted(board.running, key=lambda job: job.began):
+                if job.step.stage == "fetch" and not job.void:
+                    due = min(due, self._guard(job, now))
+        while retries and retries[0][0] <= now:
+            job = heapq.heappop(retries)[2]
+            job.lane.put(job, urgent=True)
+        return min(due, retries[0][0] if retries else math.inf)
+
+    def _guard(self, job: Job, now: float) -> float:
+        board, limit = self._board, self._options.sample_timeout or math.inf
+        if now >= job.began + limit:
+            error = TimeoutError(f"a fetch took longer than sample_timeout={limit} seconds")
+            if job.hand is not None:
+                error.add_note(f"It was stuck at:\n{job.hand.stack()}")
+            twin = job.twin
+            board.give_up(job, stuck=True)
+            job.twin = twin
+            board.finish(job, Outcome((), error, ended=now))
+            return math.inf
+        if job.hedged or not self._options.hedge:
+            return job.began + limit
+        meter = board.meters.stages["fetch"]
+        samples = len(job.slots)
+        slow_at = job.began + self._hedge_after * samples
+        if now < slow_at:
+            return min(slow_at, job.began + limit)
+        if tuning.may_hedge(board.meters.hedges, meter.count // (samples or 1)):
+            job.twin = Job(job.batch, job.step, job.slots, job.lane, job.attempt, twin=job)
+            job.hedged = job.twin.hedged = True
+            job.lane.put(job.twin, urgent=True)
+            board.meters.hedges += 1
+        return job.began + limit
+
+    def _tune(self, now: float, last: float, delay: float, cores_used: float) -> None:
+        board, lookahead = self._board, self._lookahead
+        starved = board.hungry and board.waiting_since is not None and board.waiting_since <= last
+        working = [lane for lane in board.lanes if lane.running and self._was_running[lane]]
+        suspects = [lane for lane in working if lane.local]
+        if starved and suspects and self._gil:
+            lane = max(suspects, key=lambda lane: (lane.tuned.gil.bound, _cpu_share(lane)))
+            if lane.tuned.gil.bound or _may_hold_gil(lane):
+                lane.tuned.gil.probe(now, delay, cores_used, sys.getswitchinterval())
+        for lane in board.lanes:
+            full = lane in working and lane.running >= lane.limit and lane.peek() is not None
+            if starved and full and lane.finished == self._finished[lane] and cores_used < 0.4:
+                self._unstall(lane, now)
+            self._judge(lane, now, cores_used)
+            self._apply(lane, now)
+            self._finished[lane], self._was_running[lane] = lane.finished, lane.running > 0
+        board.meters.gil_bound = any(lane.tuned.gil.bound for lane in board.lanes)
+
+        backlog = any(lane.peek() is not None for lane in board.lanes)
+        room = len(board.window) < lookahead.depth()
+        if starved and not backlog and not room and _has_idle_fetchers(board):
+            lookahead.widen()
+        else:
+            lookahead.relax(now - last)
+        if board.hungry and not lookahead.exhausted and len(board.window) < lookahead.depth():
+            board.deferred.append(board.ring)  # only the consumer may read the sampler
+
+    def _unstall(self, lane: Lane, now: float) -> None:
+        if lane.tuned.gil.bound:
+            lane.tuned.gil.refute(now)
+        if lane.tuned.width is not None:
+            lane.tuned.width.stall()
+
+    def _judge(self, lane: Lane, now: float, cores_used: float) -> None:
+        board, tally, width = self._board, lane.tally, lane.tuned.width
+        assert tally is not None
+        seconds = now - tally.since
+        if len(tally.jobs) + tally.retried < max(4, lane.limit) or seconds < _SHORTEST_WINDOW:
+            return
+        waited = board.meters.waited + now - (board.waiting_since or now)
+        lane.tally = Tally(now, waited)
+        samples = tally.samples or 1
+        latency = tuning.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
+        if lane.tuned.gil.bound:
+            if tally.cpu / samples < 0.5 * latency:
+                lane.tuned.gil.refute(now)
+        elif width is not None:
+            full = tally.busy > 0.6 * lane.limit * seconds
+            window = tuning.Window(
+                seconds=seconds,
+                latency=latency,
+                cpu=tally.cpu / samples,
+                cores_used=tally.cpu / seconds if width.cores else cores_used,
+                pressed=full and waited - tally.waited > 0.02 * seconds,
+                retried=tally.retried / (tally.retried + tally.samples or 1),
+            )
+            width.observe(window)
+
+    def _apply(self, lane: Lane, now: float) -> None:
+        tuned = lane.tuned
+        limit = 1 if tuned.gil.bound else tuned.width.limit if tuned.width else lane.full_limit
+        if limit != lane.limit:
+            lane.limit, lane.changed = limit, now
+            waited = self._board.meters.waited + now - (self._board.waiting_since or now)
+            lane.tally = Tally(now, waited)
+        harmful = tuned.gil.bound and self.step_needs_gil
+        lane.gated = lane.exclusive or lane.on_consumer or harmful
+
+
+def _cpu_share(lane: Lane) -> float:
+    tally = lane.tally
+    return tally.cpu / tally.busy if tally is not None and tally.busy else 0.0
+
+
+def _may_hold_gil(lane: Lane) -> bool:
+    """Threads that share the GIL use one core between them. Far less means that they wait."""
+    width = lane.tuned.width
+    if width is not None and width.base is not None and lane.limit >= width.opening:
+        tally = lane.tally
+        return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * width.base)
+    return True
+
+
+def _has_idle_fetchers(board: Board) -> bool:
+    fetching = {job.lane for job in board.running if job.step is not Step.READ}
+    return bool(board.ledger.retries) or any(lane.running < lane.limit for lane in fetching)

@@ -1,0 +1,128 @@
+"""What a loader keeps from one pass to the next. None of it is pickled or survives a fork."""
+
+import atexit
+import copy
+import functools
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import Executor
+from typing import Protocol
+from weakref import WeakSet
+
+from aioloader._engine.work import Tuned
+from aioloader._isolation.kits import Isolation
+from aioloader._workers import loop, stays, threads
+from aioloader._workers.threads import Crew, Thread
+
+
+class Stoppable(Protocol):
+    stopped: bool
+
+    def stop(self) -> None: ...
+
+    def busy(self) -> bool: ...
+
+
+class Resources:
+    """Used on consumers' threads. `release` only signals, so a finaliser may call it."""
+
+    def __init__(self, learnt: dict[Hashable, Tuned]) -> None:
+        self.pid = os.getpid()
+        self.runs: WeakSet[Stoppable] = WeakSet()
+        self.holder = stays.Holder()
+        self.learnt = learnt
+        self.released = False
+        self._private: loop.PrivateLoop | None = None
+        self._persistent: tuple[Crew, Isolation, Stoppable] | None = None
+        self._interpreters: Executor | None = None
+        _register_exit_hook()
+        _all.add(self)
+
+    def tuned(self, key: Hashable, fresh: Tuned) -> Tuned:
+        """A copy of what the last pass learnt, since that pass may still be running."""
+        last = self.learnt.get(key, fresh)
+        tuned = self.learnt[key] = Tuned(copy.copy(last.width), copy.copy(last.gil), last.cost)
+        if tuned.width is not None and fresh.width is not None:
+            tuned.width.most, tuned.width.cores = fresh.width.most, fresh.width.cores
+            tuned.width.limit = min(tuned.width.limit, tuned.width.most)
+        return tuned
+
+    def private_loop(self) -> loop.PrivateLoop:
+        if self._private is None:
+            self._private = loop.acquire(self.holder)
+        return self._private
+
+    def interpreters(self, size: int) -> Executor:
+        from aioloader._workers.interpreters import start_pool  # needs an optional package
+
+        if self._interpreters is None:
+            self._interpreters = start_pool(size)
+        return self._interpreters
+
+    def crew(
+        self, run: Stoppable, persistent: bool, isolate: Callable[[], Isolation]
+    ) -> tuple[Crew, Isolation, bool]:
+        """Return a crew for `run`, its isolation, and whether it outlasts the run."""
+        if not persistent or (self._persistent is not None and not self._persistent[2].stopped):
+            return Crew(self.holder), isolate(), False
+        crew, isolation = (
+            self._persistent[:2] if self._persistent else (Crew(self.holder), isolate())
+        )
+        self._persistent = crew, isolation, run
+        return crew, isolation, True
+
+    def forget_crew(self) -> None:
+        persistent, self._persistent = self._persistent, None
+        if persistent is not None:
+            persistent[0].dismiss()
+
+    def release(self) -> None:
+        if self.released or self.pid != os.getpid():
+            return
+        self.released = True
+        for run in list(self.runs):
+            run.stop()
+        self.forget_crew()
+        self.holder.release()
+        if self._interpreters is not None:
+            self._interpreters.shutdown(wait=False, cancel_futures=True)
+        if (private := self._private) is not None:
+            # The loop must outlast the datasets' __aexit__.
+            for stay in self.holder.stays:
+                if stay.loop is private.loop and not stay.holders:
+                    private.holders.add(stay)
+                    stay.left.add_done_callback(functools.partial(_let_go, private, stay))
+            private.release(self.holder)
+
+    def leaving(self) -> list[stays.Stay]:
+        """After `release`, the stays that have yet to end."""
+        return [
+            s for s in self.holder.stays if not (s.holders or s.left.done()) and s.loop.is_running()
+        ]
+
+    def ending(self) -> list[Thread]:
+        """After `release` and once nothing is `leaving`, the threads that have yet to end."""
+        private = self._private
+        loop_thread = [private.thread] if private is not None and private.ending else []
+        return threads.awaited(
+            [t for t in threads.running() if t.owner is self.holder] + loop_thread
+        )
+
+
+def _let_go(private: loop.PrivateLoop, stay: stays.Stay, _: object) -> None:
+    private.release(stay)
+
+
+_all: WeakSet[Resources] = WeakSet()
+
+
+@functools.cache
+def _register_exit_hook() -> None:
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    """A daemon thread that is inside native code when Python finalises can abort the process."""
+    for resources in list(_all):
+        resources.release()
+    threads.join(threads.running())

@@ -1,0 +1,172 @@
+"""Policies that turn measurements into settings. They read no clock and take no lock."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from aioloader._stats.meters import percentile
+
+_HEADROOM = 2.0
+"""A width settles where latency is this many times the unloaded latency."""
+_OVERLOADED = 2.6
+_THROTTLED = 0.15
+_CHEAP_SECONDS = 50e-6
+_HEAVY_SECONDS = 1e-3
+_RECHECK_SECONDS = 10.0
+_LARGEST_CHUNK = 256
+
+
+class Window(NamedTuple):
+    """What a lane did since its width was last judged. Times are seconds a sample."""
+
+    seconds: float
+    latency: float
+    cpu: float
+    cores_used: float
+    pressed: bool
+    """The lane was full while the consumer waited."""
+    retried: float = 0.0
+
+
+@dataclass(slots=True)
+class Width:
+    """How many jobs a lane runs at once.
+
+    While more jobs add throughput, latency stays at its unloaded value, `base`. Past that point
+    they only queue, and latency grows in proportion. So the ratio says how far off the width is.
+    """
+
+    limit: int
+    most: int
+    opening: int
+    """The width to try first for work that is seen to wait."""
+    cores: int | None
+    """`None` on an event loop, where jobs are not threads."""
+    gil: bool = True
+    base: float | None = None
+    computing: bool = False
+    descent: float | None = None
+    """While halving the width in search of `base`, the latency before the last halving."""
+    ceiling: float = math.inf
+    unchecked: float = math.inf
+
+    def stall(self) -> None:
+        """Every job is blocked, none has finished lately, and the process is idle."""
+        if (self.base is None or self.computing) and self.limit < 2 * self.opening:
+            self._set(min(max(self.opening, 2 * self.limit), 2 * self.opening))
+            self.base, self.computing, self.descent = None, False, None
+
+    def observe(self, window: Window) -> None:
+        self.unchecked += window.seconds
+        if window.retried > _THROTTLED:
+            self.ceiling = max(2.0, 0.6 * self.limit)
+            self._set(self.limit)
+            return
+        self.ceiling *= 1 + min(window.seconds, 1.0) / 2
+        if self.descent is not None:
+            self._descend(window.latency)
+            return
+        first = self.base is None
+        self.base = base = max(min(self.base or math.inf, window.latency), window.cpu, 1e-9)
+        if self.cores is not None and self._fit_threads(window, base, first):
+            return
+        inflation = window.latency / base
+        queues_elsewhere = inflation > 1.7 and window.pressed and window.cores_used < 0.5
+        if inflation > _OVERLOADED or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
+            self._descend(window.latency)
+        elif window.pressed and inflation < 0.9 * _HEADROOM:
+            useful = 1.5 * self.cores * base / window.cpu if self.cores and window.cpu else math.inf
+            self._set(max(self.limit, min(self.limit * _HEADROOM / max(inflation, 1), useful)))
+
+    def _fit_threads(self, window: Window, base: float, first: bool) -> bool:
+        """Apply what only holds for threads. Return True if that settles the width."""
+        assert self.cores is not None
+        self.computing = window.cpu > 0.75 * base
+        if window.pressed and window.cores_used < 0.4 and self.limit < self.opening:
+            self.base, self.computing = window.latency, False
+            self._set(self.opening)
+        elif self.gil and window.cpu < _CHEAP_SECONDS and window.latency < 4 * window.cpu:
+            self.computing = True
+            self._set(1)  # a second thread would spend more on passing the GIL than it saves
+        elif self.computing and (self.limit >= self.cores or self.limit == 1):
+            self._set(min(self.cores, 4 * self.limit))
+        elif self._may_be_computing(window) and (first or self.unchecked > _RECHECK_SECONDS):
+            self._descend(window.latency)
+        else:
+            return False
+        return True
+
+    def _may_be_computing(self, window: Window) -> bool:
+        """With many threads, waiting for a core or the GIL looks the same as waiting for I/O."""
+        crowded = self.cores is not None and self.limit > 2 * self.cores
+        return crowded and window.cpu > _HEAVY_SECONDS and window.cores_used > 0.8
+
+    def _descend(self, latency: float) -> None:
+        """Halve the width for as long as latency falls with it, which costs no throughput."""
+        before, self.unchecked = self.descent, 0.0
+        if self.limit > 1 and (before is None or latency < 0.75 * before):
+            self.descent = latency
+            self._set(self.limit // 2)
+        else:
+            self.base, self.descent = min(latency, before or latency), None
+            self._set(2 * self.limit)
+
+    def _set(self, limit: float) -> None:
+        self.limit = max(1, math.ceil(min(limit, self.most, self.ceiling)))
+
+
+@dataclass(slots=True)
+class GilWatch:
+    """Decides whether a lane's work holds the GIL, from how late a sleeping thread wakes."""
+
+    bound: bool = False
+    evidence: int = 0
+    rest_until: float = 0.0
+    rest: float = 5.0
+
+    def probe(self, now: float, delay: float, cores_used: float, switch_interval: float) -> None:
+        """`delay` was measured while the lane worked and the consumer only waited."""
+        held = delay > 0.4 * switch_interval and 0.5 < cores_used < 1.35
+        self.evidence = max(0, min(self.evidence + (1 if held else -1), 6))
+        if self.evidence >= 3 and now >= self.rest_until:
+            self.bound = True
+        elif self.evidence == 0:
+            self.bound = False
+
+    def refute(self, now: float) -> None:
+        """Run alone, the work turned out to wait for something else most of the time."""
+        self.bound, self.evidence = False, 0
+        self.rest_until, self.rest = now + self.rest, 2 * self.rest
+
+
+def step_needs_gil(wall: float, cpu: float) -> bool:
+    """A step that only sleeps or waits is not slowed by Python code beside it."""
+    return cpu > 1e-3 or cpu > 0.1 * wall
+
+
+def chunk_size(seconds_a_sample: float, target: float) -> int:
+    return max(1, min(int(target / max(seconds_a_sample, 1e-9)), _LARGEST_CHUNK))
+
+
+def typical_latency(jobs: list[tuple[float, int]]) -> float:
+    """Mean seconds a sample over `(seconds, samples)` pairs, less the slowest 3% of jobs."""
+    kept = sorted(jobs)[: len(jobs) - math.ceil(0.03 * len(jobs))] or jobs
+    return sum(seconds for seconds, _ in kept) / sum(samples for _, samples in kept)
+
+
+def hedge_after(latencies: Iterable[float]) -> float:
+    """The age at which a fetch is unusually slow. Infinite until there is enough to go on."""
+    ordered = sorted(latencies)
+    if len(ordered) < 20:
+        return math.inf
+    return max(percentile(ordered, 0.95) * 1.2, percentile(ordered, 0.5) * 2, 0.005)
+
+
+def may_hedge(hedges: int, fetches: int) -> bool:
+    return 20 * (hedges + 1) <= fetches
+
+
+def backoff(attempt: int, jitter: float) -> float:
+    """Seconds before retry number `attempt`, for a `jitter` between 0 and 1."""
+    return min(5.0, 0.05 * 2.0 ** min(attempt - 1, 10)) * (0.5 + jitter / 2)

@@ -1,0 +1,1 @@
+"""Everything that touches other code's globals or objects."""

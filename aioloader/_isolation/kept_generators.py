@@ -1,0 +1,99 @@
+"""Stand-ins for generator objects that a dataset or transform keeps, such as `self.rng`.
+
+Inside the loader's work a stand-in draws from a stream of the current sample. Anywhere else it
+is the generator that it replaced, and it pickles as that generator.
+"""
+
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from aioloader._isolation import generators, torch_draws
+from aioloader._isolation.generators import Kind
+from aioloader._isolation.scope import call, routing
+
+
+class Kept:
+    kind: Kind
+    original: Any
+    salt: str
+
+    def current(self) -> Any:
+        scope = routing()
+        return self.original if scope is None else scope.generator(self.kind, id(self), self.salt)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self.original),)
+
+
+def _forward(method: str) -> Callable[..., Any]:
+    def forwarded(self: Kept, *args: Any, **kwargs: Any) -> Any:
+        scope = routing()
+        if scope is None:
+            return getattr(self.original, method)(*args, **kwargs)
+        return call(scope, self.kind, id(self), self.salt, method, args, kwargs)
+
+    forwarded.__name__ = method
+    return forwarded
+
+
+def _forwarding(base: type, kind: Kind) -> type:
+    names = [n for n in dir(base) if not n.startswith("_") and callable(getattr(base, n))]
+    namespace: dict[str, Any] = {name: _forward(name) for name in names}
+    if kind == "rng":
+        namespace["bit_generator"] = property(lambda self: self.current().bit_generator)
+    return type(base.__name__, (Kept, base), {**namespace, "kind": kind, "__module__": __name__})
+
+
+class _KeptTorch(Kept, torch.Generator):
+    """Ops read a torch generator natively, so outside a scope this one holds the state itself."""
+
+    kind: Kind = "torch"
+
+    def _target(self) -> Any:
+        return self.current() if routing() else super()
+
+    def manual_seed(self, seed: int) -> Any:
+        self._target().manual_seed(seed)
+        return self
+
+    def seed(self) -> int:
+        return self.initial_seed() if routing() else super().seed()
+
+    def initial_seed(self) -> int:
+        return int(self._target().initial_seed())
+
+    def get_state(self) -> Any:
+        return self._target().get_state()
+
+    def set_state(self, _new_state: torch.Tensor) -> Any:
+        self._target().set_state(_new_state)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(torch.Generator().set_state(super().get_state())),)
+
+
+_FORWARDING = {
+    kind: _forwarding(base, kind) for base, kind in generators.KINDS.items() if kind != "torch"
+}
+
+
+def stand_in(generator: Any, salt: str) -> Any:
+    """Wrap `generator`. Stand-ins with equal `salt` give equal draws within a sample."""
+    kind = generators.KINDS[type(generator)]
+    kept: Any
+    if kind == "torch":
+        kept = _KeptTorch()
+        torch.Generator.set_state(kept, generator.get_state())
+        torch_draws.kept[kept._cdata] = kept
+    elif kind == "python":
+        kept = random.Random.__new__(_FORWARDING[kind])
+    else:
+        kept = _FORWARDING[kind](np.random.PCG64(0))
+    kept.original, kept.salt = generator, salt
+    return kept

@@ -1,0 +1,65 @@
+"""Two ways to reach callers that imported a function by name before it was patched."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+_replacements: dict[int, tuple[object, object]] = {}
+_scanned: set[str] = set()
+
+
+def redirect(function: Any, replacement: Callable[..., Any]) -> None:
+    """Make every call of `function` run `replacement(original, *args, **kwargs)`.
+
+    The function object stays the same, so pickle, `torch.jit` and `torch.compile`, which know
+    functions by identity, see no change. It must be a plain function with no closure.
+    """
+    original = FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    template = _async_trampoline if inspect.iscoroutinefunction(function) else _trampoline
+    function.__wrapped__ = original
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_to": (replacement, original)}
+    function.__code__ = template.__code__.replace(co_name=function.__name__)
+
+
+def _trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
+    return _to[0](_to[1], *args, **kwargs)
+
+
+async def _async_trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
+    return await _to[0](_to[1], *args, **kwargs)
+
+
+def replace(original: object, replacement: object) -> None:
+    """Have `rebind` put `replacement` wherever a module's global is `original`."""
+    _replacements[id(original)] = (original, replacement)
+    _scanned.clear()
+
+
+def replacement_for(value: object) -> object | None:
+    pair = _replacements.get(id(value))
+    return pair[1] if pair else None
+
+
+def rebind(again: Iterable[str] = ()) -> None:
+    """Apply the replacements to modules not yet scanned, and to those named in `again`."""
+    if not _replacements:
+        return
+    modules = sys.modules.copy()
+    targets = set(_replacements)
+    names = (modules.keys() - _scanned).union(again)
+    for name in names:
+        module = modules.get(name)
+        if not issubclass(type(module), ModuleType):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
+        if not targets.isdisjoint(map(id, list(namespace.values()))):
+            for key, value in list(namespace.items()):
+                if id(value) in targets:
+                    namespace[key] = replacement_for(value)
+    _scanned.update(names)

@@ -1,0 +1,66 @@
+"""Tells datasets, transforms and their helpers from bulk data and clients, by class."""
+
+import enum
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from types import ModuleType, SimpleNamespace
+
+from torch.utils.data import DataLoader, Dataset
+
+from aioloader._isolation.handles import names_of
+from aioloader._isolation.parts import cached, is_plain
+
+_BULK_PACKAGES = {"dask", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy", "xarray", "zarr"}
+_NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor)
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.local)
+
+
+class Role(enum.Enum):
+    SHARED = enum.auto()
+    DATASET = enum.auto()
+    TRANSFORM = enum.auto()
+    HELPER = enum.auto()
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@cached
+def role_of(kind: type, holder_package: str) -> Role:
+    """Classify an object that is held by code from `holder_package`."""
+    if kind is SimpleNamespace:
+        return Role.HELPER
+    package = package_of(kind)
+    if not is_plain(kind) or issubclass(kind, _NEVER_COPIED) or package in _BULK_PACKAGES:
+        return Role.SHARED
+    if issubclass(kind, Dataset):
+        return Role.DATASET
+    own = is_users(kind.__module__)
+    if package in sys.stdlib_module_names and not own:
+        return Role.SHARED
+    if hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not issubclass(kind, Mapping):
+        return Role.TRANSFORM if _is_callable(kind) else Role.DATASET
+    if _is_callable(kind):
+        return Role.TRANSFORM
+    return Role.HELPER if own or package == holder_package else Role.SHARED
+
+
+def is_native_tokenizer(kind: type) -> bool:
+    """Hugging Face's Rust tokenizer keeps each call's truncation and padding as its state."""
+    return ("tokenizers", "Tokenizer") in names_of(kind)
+
+
+def _is_callable(kind: type) -> bool:
+    return any("__call__" in vars(base) for base in kind.__mro__)
+
+
+def is_users(module: str) -> bool:
+    """Whether a module is the program's own, as opposed to installed or standard."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "site-packages" not in path and "dist-packages" not in path

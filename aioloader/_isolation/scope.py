@@ -1,0 +1,111 @@
+"""The random generators of the sample, batch or worker that the running code serves."""
+
+from collections.abc import Hashable
+from contextvars import ContextVar
+from typing import Any, cast
+
+import numpy as np
+
+from aioloader._isolation import generators
+from aioloader._isolation.generators import Kind
+from aioloader._seeds import derive
+
+
+class Scope:
+    """Generators keyed by `key` and `position`, each made on first use.
+
+    A loop over samples reuses one scope: it sets `position` and resets `made` to `None`.
+    """
+
+    __slots__ = ("key", "made", "position", "routed", "seeded")
+
+    def __init__(self, key: int, position: int = 0, *, routed: bool = True) -> None:
+        self.key = key
+        self.position = position
+        self.routed = routed
+        self.made: dict[Hashable, Any] | None = None
+        self.seeded: frozenset[Hashable] = frozenset()
+
+    def seed(self, kind: Kind, salt: str = "") -> int:
+        return derive(self.key, self.position, kind, salt)
+
+    def create(self, kind: Kind, salt: str) -> Any:
+        return generators.create(kind, self.seed(kind, salt))
+
+    def generator(self, kind: Kind, name: Hashable = None, salt: str = "") -> Any:
+        """Return the stand-in for a global generator, or for the generator object `name`."""
+        if self.made is None:
+            self.made = {}
+        generator = self.made.get(name or kind)
+        if generator is None:
+            generator = self.made[name or kind] = self.create(kind, salt)
+        return generator
+
+    def adopt(self, name: Hashable, generator: Any) -> None:
+        """Use `generator`, which user code has seeded, from here on."""
+        self.made = {**(self.made or {}), name: generator}
+        self.seeded |= {name}
+
+    def advance(self, position: int) -> None:
+        """Move to the next item of a stream. Generators that the stream seeded itself go on."""
+        self.position = position
+        if self.made:
+            self.made = {name: self.made[name] for name in self.seeded}
+
+
+class WorkerScope(Scope):
+    """Generators seeded as DataLoader seeds them in worker `position` from base seed `key`."""
+
+    __slots__ = ()
+
+    def create(self, kind: Kind, salt: str) -> Any:
+        if salt or kind == "rng":
+            return super().create(kind, salt)
+        if kind == "numpy":
+            entropy = [self.position, self.key & 0xFFFFFFFF, self.key >> 32, 0]
+            return np.random.RandomState(np.random.SeedSequence(entropy).generate_state(4))
+        return generators.create(kind, self.key + self.position)
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("aioloader.scope", default=None)
+
+
+def routing() -> Scope | None:
+    """The scope that draws go to, or `None` where they belong to the program."""
+    scope = SCOPE.get()
+    return scope if scope is not None and scope.routed else None
+
+
+def rng() -> np.random.Generator:
+    """Return the `numpy.random.Generator` of the sample being loaded.
+
+    In a collate function or `__getitems__`, it is the batch's.
+    """
+    scope = SCOPE.get()
+    if scope is None:
+        raise RuntimeError(
+            "aioloader.rng() works only in code that an AioLoader is running: a dataset, "
+            "transform or collate function. Elsewhere, use numpy.random.default_rng()"
+        )
+    return cast(np.random.Generator, scope.generator("rng"))
+
+
+def call(
+    scope: Scope, kind: Kind, name: Hashable, salt: str, method: str, args: Any, kw: Any
+) -> Any:
+    """Call `method` on the scope's stand-in for a `random` or `numpy.random` generator."""
+    if method in ("seed", "setstate", "set_state"):
+        if all(value is None for value in (*args, *kw.values())):
+            return None  # asks for fresh entropy, which the sample's stream already is
+        generator = np.random.RandomState(0) if kind == "numpy" else generators.create(kind, 0)
+        if method == "set_state" and isinstance(state := (*args, *kw.values())[0], dict):
+            generator = np.random.RandomState(getattr(np.random, state["bit_generator"])(0))
+        getattr(generator, method)(*args, **kw)
+        scope.adopt(name, generator)
+        return None
+    generator = scope.generator(kind, name, salt)
+    if method == "get_state" and not isinstance(generator._bit_generator, np.random.MT19937):
+        # Callers expect the legacy tuple, which only the Mersenne Twister has.
+        generator = np.random.RandomState(generator.randint(2**32, size=4, dtype=np.uint32))
+        scope.made = {**(scope.made or {}), name: generator}
+    return getattr(generator, method)(*args, **kw)

@@ -1,0 +1,87 @@
+"""Installs the patches, once a process, and applies them to what a survey found."""
+
+import os
+import threading
+from types import FunctionType
+from typing import Any
+
+from aioloader._errors import warn
+from aioloader._isolation import (
+    generators,
+    global_draws,
+    kept_generators,
+    libraries,
+    parts,
+    patching,
+    torch_draws,
+    worker_info,
+)
+from aioloader._isolation.scope import SCOPE
+from aioloader._isolation.survey import Place, Survey, generator_in
+
+_lock = threading.RLock()
+_installed: set[str] = set()
+
+
+def install(route_draws: bool) -> None:
+    with _lock:
+        if "workers" not in _installed:
+            _installed.add("workers")
+            worker_info.install()
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=_after_fork)
+        if route_draws and "draws" not in _installed:
+            _installed.add("draws")
+            global_draws.install()
+            torch_draws.install()
+        if route_draws:
+            patching.rebind(["__main__"])
+
+
+def adapt_libraries(survey: Survey) -> None:
+    methods = (m for kind in survey.classes for m in vars(kind).values())
+    names = {name for m in methods if isinstance(m, FunctionType) for name in m.__code__.co_names}
+    with _lock:
+        libraries.adapt(names)
+
+
+def route_kept(name: str, root: Any) -> None:
+    """Route the generator objects and early-bound random functions that `root` holds."""
+    with _lock:
+        survey = Survey()
+        survey.add(name, root)
+        patching.rebind(survey.modules)
+        for place in survey.early_bound:
+            _swap(place, patching.replacement_for(place.value))
+        stand_ins: dict[int, Any] = {}
+        states: dict[str, list[Any]] = {}
+        for place in survey.generators:
+            generator = generator_in(place.value)
+            if generator is generators.GLOBALS["torch"]:
+                continue  # the kernels know it
+            if id(generator) not in stand_ins:
+                # Generators that were seeded alike, say for an image and its mask, stay alike.
+                seen, state = states.setdefault(place.owner, []), generators.dump(generator)
+                if state not in seen:
+                    seen.append(state)
+                salt = f"{name}/{place.owner}/{seen.index(state)}"
+                stand_ins[id(generator)] = kept_generators.stand_in(generator, salt)
+            routed = stand_ins[id(generator)]
+            bound = generator is not place.value
+            _swap(place, getattr(routed, place.value.__name__) if bound else routed)
+
+
+def _swap(place: Place, value: Any) -> None:
+    if not parts.assign(place.holder, place.key, value):
+        warn(
+            f"the random generator at {place.path} cannot be routed to the sample, so its draws "
+            "are not reproducible. Keep it in an attribute, or draw from aioloader.rng()"
+        )
+
+
+def _after_fork() -> None:
+    """A process forked from a worker thread is not that worker."""
+    global _lock
+    _lock = threading.RLock()
+    SCOPE.set(None)
+    worker_info.IDENTITY.set(None)

@@ -1,0 +1,202 @@
+"""One walk over a dataset and its functions, which finds what workers must not share."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from aioloader._isolation import generators, handles, parts, patching
+from aioloader._isolation.kept_generators import Kept
+from aioloader._isolation.roles import LOCKS, Role, is_native_tokenizer, package_of, role_of
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_SMALL_CONTAINER = 256
+_SMALL_ARRAY_BYTES = 1 << 20
+_LONGEST_WATCHED = 4096
+_DEEPEST = 64
+_FOR_SHARING = re.compile("cache|memo|client|pool|session", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class Node:
+    """An object that each worker gets its own of, as it was during the walk."""
+
+    value: Any
+    parts: dict[Any, Any] = field(default_factory=dict)
+    duplicate: Callable[[Any], Any] | None = None
+    """Copies `value` in one step, where no part of it needs a copy of its own."""
+
+
+class Place(NamedTuple):
+    holder: Any
+    key: Any
+    value: Any
+    path: str
+    owner: str
+    """The class of the nearest object that holds it."""
+
+
+class _Context(NamedTuple):
+    path: str
+    owner: type
+    scratch: bool
+    """Small containers and arrays here may be per-call state."""
+    depth: int = 0
+
+
+class Survey:
+    def __init__(self, *, shared: Container[int] = (), stream: Any = None) -> None:
+        """`shared` has ids of objects not to copy. All containers in `stream` are its state."""
+        self.nodes: dict[int, Node] = {}
+        self.handles: dict[str, Any] = {}
+        self.generators: list[Place] = []
+        self.early_bound: list[Place] = []
+        self.vacant: list[Place] = []
+        """Shared containers with room in them, where a worker may later put a handle."""
+        self.modules: set[str] = set()
+        self.classes: set[type] = set()
+        self._shared = shared
+        self._stream = stream
+        self._in_stream = False
+        self._seen: dict[int, Any] = {}
+
+    def add(self, name: str, root: Any) -> None:
+        self._in_stream = root is self._stream
+        self._visit(root, _Context(name, type(root), scratch=False))
+
+    def _visit(self, value: Any, context: _Context) -> bool:
+        """Return whether workers get their own `value`."""
+        kind = type(value)
+        if id(value) in self._seen or kind in _ATOMS or context.depth > _DEEPEST:
+            return id(value) in self.nodes
+        self._seen[id(value)] = value
+        if handles.is_unsafe(value):
+            self.handles[context.path] = value
+        elif kind in parts.MAPPINGS or kind in parts.SEQUENCES or issubclass(kind, tuple):
+            self._visit_container(value, context)
+        elif kind in parts.CALLABLES:
+            if kind is FunctionType:
+                self.modules.add(value.__module__)
+            self._visit_parts(value, context._replace(scratch=False), always=False)
+        elif duplicate := self._duplicator(value, context):
+            self.nodes[id(value)] = Node(value, duplicate=duplicate)
+        elif id(value) not in self._shared:
+            self._visit_object(value, context)
+        return id(value) in self.nodes
+
+    def _duplicator(self, value: Any, context: _Context) -> Callable[[Any], Any] | None:
+        kind = type(value)
+        if is_native_tokenizer(kind):
+            return copy.deepcopy
+        if self._in_stream:
+            if kind in generators.KINDS and not generators.is_global(value):
+                return copy.deepcopy
+            order = kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iuUSO"
+            if order or kind in (set, bytearray):  # a stream may shuffle it in place
+                return copy.copy
+        if context.scratch:
+            if kind in (set, bytearray) and len(value) <= _SMALL_ARRAY_BYTES:
+                return copy.copy
+            if kind is np.ndarray and value.nbytes <= _SMALL_ARRAY_BYTES:
+                return copy.copy
+            if kind is torch.Tensor and value.is_cpu and not value.requires_grad:
+                small = value.numel() * value.element_size() <= _SMALL_ARRAY_BYTES
+                return torch.clone if small else None
+        return None
+
+    def _visit_object(self, value: Any, context: _Context) -> None:
+        kind = type(value)
+        role = role_of(kind, package_of(context.owner))
+        if role is Role.SHARED:
+            return
+        always = True
+        if role is Role.HELPER and context.depth:
+            fields = parts.parts_of(value).values()
+            if any(issubclass(type(part), LOCKS) for part in fields):
+                return  # made to be shared between threads
+            if _FOR_SHARING.search(kind.__name__ + context.path.rpartition(".")[2]):
+                always = any(part is None for part in fields)  # room for a lazy handle
+        self.modules.add(kind.__module__)
+        self.classes.add(kind)
+        scratch = role is Role.TRANSFORM or (role is Role.HELPER and context.scratch)
+        self._visit_parts(value, context._replace(owner=kind, scratch=scratch), always)
+
+    def _visit_container(self, value: Any, context: _Context) -> None:
+        mutable = not issubclass(type(value), tuple)
+        small = len(value) <= _SMALL_CONTAINER
+        own = mutable and (self._in_stream or (context.scratch and small))
+        if self._worth_opening(value, context, small):
+            self._visit_parts(value, context, own)
+        elif own:
+            self.nodes[id(value)] = Node(value, duplicate=copy.copy)
+
+    def _worth_opening(self, container: Any, context: _Context, small: bool) -> bool:
+        """Bulk data is judged by its first elements, so a walk costs the same at any size."""
+        if len(container) <= 32:
+            return True
+        values = container.values() if isinstance(container, dict) else container
+        for value in list(itertools.islice(values, _SMALL_CONTAINER if small else 4)):
+            kind = type(value)
+            if kind not in _ATOMS and (
+                handles.is_unsafe(value)
+                or kind in parts.CALLABLES
+                or kind in generators.KINDS
+                or role_of(kind, package_of(context.owner)) in (Role.DATASET, Role.TRANSFORM)
+                or (small and role_of(kind, package_of(context.owner)) is Role.HELPER)
+            ):
+                return True
+        return False
+
+    def _visit_parts(self, value: Any, context: _Context, always: bool) -> None:
+        node = Node(value, parts.parts_of(value))
+        if always:
+            self.nodes[id(value)] = node  # before its parts, which may point back at it
+        keyed = isinstance(value, (*parts.MAPPINGS, *parts.SEQUENCES, tuple))
+        for key, part in node.parts.items():
+            if type(part) in _ATOMS:
+                continue
+            path = f"{context.path}[{key!r}]" if keyed else f"{context.path}.{key}".rstrip(".")
+            place = Place(value, key, part, path, context.owner.__qualname__)
+            if self._is_random(place):
+                continue
+            scratch = context.scratch and not _FOR_SHARING.search(str(key))
+            if type(value) is FunctionType and self._is_bystander(part):
+                continue
+            if self._visit(part, _Context(path, context.owner, scratch, context.depth + 1)):
+                self.nodes[id(value)] = node
+            elif _has_room(part) and id(value) in self.nodes and not parts.is_frozen(value):
+                self.vacant.append(place)
+
+    def _is_bystander(self, value: Any) -> bool:
+        """A closure captures whatever is around it; its plain objects are left shared."""
+        return id(value) not in self.nodes and role_of(type(value), "") is Role.HELPER
+
+    def _is_random(self, place: Place) -> bool:
+        if patching.replacement_for(place.value) is not None:
+            self.early_bound.append(place)
+            return True
+        generator = generator_in(place.value)
+        if isinstance(generator, Kept):
+            return True
+        if type(generator) not in generators.KINDS or self._in_stream:
+            return False
+        if not isinstance(generator, torch.Generator) or generator.device.type == "cpu":
+            self.generators.append(place)
+        return True
+
+
+def generator_in(value: Any) -> Any:
+    """The object that a bound method belongs to, or else `value`."""
+    return value.__self__ if type(value) in (MethodType, BuiltinMethodType) else value
+
+
+def _has_room(value: Any) -> bool:
+    if type(value) not in (*parts.MAPPINGS, list) or len(value) > _LONGEST_WATCHED:
+        return False
+    return all(part is None for part in (value.values() if isinstance(value, dict) else value))

@@ -1,0 +1,67 @@
+"""torch's per-thread settings: how many threads an op uses, grad mode and autocast."""
+
+import contextlib
+import ctypes
+import functools
+import types
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _native(name: str) -> Callable[[int], int]:
+    """Find a setter in the OpenMP or MKL runtime that torch itself is linked to."""
+    try:
+        return getattr(ctypes.PyDLL(torch._C.__file__), name)  # type: ignore[no-any-return]
+    except (OSError, AttributeError):
+        return lambda threads: 0
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Run this thread's ops on one core. `torch.set_num_threads` would reach other threads."""
+    threads = torch.get_num_threads()  # also makes torch initialise the thread now, not later
+    _native("omp_set_num_threads")(1)
+    mkl_threads = _native("MKL_Set_Num_Threads_Local")(1)
+    try:
+        yield
+    finally:
+        _native("omp_set_num_threads")(threads)
+        _native("MKL_Set_Num_Threads_Local")(mkl_threads)
+
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+def default_modes() -> contextlib.AbstractContextManager[None]:
+    """Give code on the trainer's thread the grad mode and autocast that a new thread has."""
+    if torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+        return _UNCHANGED
+    return _reset_modes()
+
+
+@contextlib.contextmanager
+def _reset_modes() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@types.coroutine
+def in_default_modes(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await `coroutine` with `default_modes` around each of its steps."""
+    step: Callable[[Any], Any] = coroutine.send
+    value: Any = None
+    while True:
+        try:
+            with default_modes():
+                awaited = step(value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            step, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            step, value = coroutine.throw, error

@@ -1,0 +1,190 @@
+"""Routes torch's CPU draws, and its seeding functions, to the current scope.
+
+Every random op ends in one of a few kernels that take a `generator`. A wrapper for each is
+registered under a spare dispatch key, which is switched on only for threads that run the
+loader's work. Other ops, and other threads, never reach it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from aioloader._errors import warn
+from aioloader._isolation import generators
+from aioloader._isolation.patching import redirect
+from aioloader._isolation.scope import SCOPE, Scope, routing
+
+RANDOM_OPS = (
+    "_sample_dirichlet",
+    "_standard_gamma",
+    "bernoulli",
+    "bernoulli_",
+    "binomial",
+    "cauchy_",
+    "exponential_",
+    "geometric_",
+    "log_normal_",
+    "multinomial",
+    "normal",
+    "normal_",
+    "poisson",
+    "random_",
+    "randperm",
+    "rrelu_with_noise",
+    "rrelu_with_noise_",
+    "uniform_",
+)
+_KEY_NAME = "CustomRNGKeyId"
+_C: Any = torch._C
+
+kept: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
+"""Routed generator objects by native address, which is all that a kernel sees of them."""
+
+_key: Any = None
+_libraries: list[torch.library.Library] = []  # registrations last as long as these
+_thread = threading.local()
+
+
+def install() -> None:
+    global _key
+    _redirect_seeding()
+    redirect(asyncio.to_thread, _to_thread)
+    try:
+        key = _C._parse_dispatch_key(_KEY_NAME)
+        _register(key)
+        _key = key
+        _verify()
+    except Exception as error:
+        _key = None
+        warn(
+            f"cannot route the random draws of torch {torch.__version__} ({error!r}). They come "
+            "from its global generator, so they are not reproducible with more than one worker. "
+            "Use num_workers=0, or draw from aioloader.rng()"
+        )
+
+
+@contextlib.contextmanager
+def switched_on() -> Iterator[None]:
+    """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""
+    key = _key
+    if key is None:
+        yield
+        return
+    _thread.users = getattr(_thread, "users", 0) + 1
+    _C._dispatch_tls_set_dispatch_key_included(key, True)
+    try:
+        yield
+    finally:
+        _thread.users = getattr(_thread, "users", 1) - 1
+        _C._dispatch_tls_set_dispatch_key_included(key, _thread.users > 0)
+
+
+def _register(key: Any) -> None:
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    _libraries.extend((others, aten))
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    for name in RANDOM_OPS:
+        for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
+            arguments = [argument.name for argument in schema.arguments]
+            overload = f"{name}.{schema.overload_name}".rstrip(".")
+            if "generator" in arguments and _C._dispatch_has_kernel_for_dispatch_key(
+                f"aten::{overload}", "CPU"
+            ):
+                kernel = _kernel(name, schema.overload_name, arguments.index("generator"), key)
+                # Library.impl would also inspect the stack and validate names, at 100x the cost.
+                aten.m.impl(overload, _KEY_NAME, kernel, True)  # type: ignore[union-attr]
+
+
+def _kernel(name: str, overload: str, place: int, key: Any) -> Callable[..., Any]:
+    cpu = _C.DispatchKey.CPU
+    default = torch.default_generator._cdata  # type: ignore[attr-defined]
+
+    @functools.cache
+    def op() -> Any:
+        return getattr(getattr(torch.ops.aten, name), overload or "default")
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        scope = routing()
+        if scope is not None and keys.has(cpu):
+            given = args[place] if place < len(args) else kwargs.get("generator")
+            if given is None or given._cdata == default:
+                given = scope.generator("torch")
+            elif (routed := kept.get(given._cdata)) is not None:
+                given = routed.current()
+            if place < len(args):
+                args = (*args[:place], given, *args[place + 1 :])
+            else:
+                kwargs["generator"] = given
+        return op().redispatch(keys.remove(key), *args, **kwargs)
+
+    return kernel
+
+
+def _verify() -> None:
+    before = torch.default_generator.get_state()
+    scope = Scope(0)
+    token = SCOPE.set(scope)
+    try:
+        with switched_on():
+            drawn = torch.rand(2, device="cpu")
+    finally:
+        SCOPE.reset(token)
+    if not torch.equal(drawn, torch.rand(2, device="cpu", generator=scope.create("torch", ""))):
+        torch.default_generator.set_state(before)
+        raise RuntimeError("a test draw missed the sample's generator")
+
+
+async def _to_thread(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`asyncio.to_thread` carries the scope over, but not the thread's dispatch key."""
+    if routing() is None:
+        return await original(func, *args, **kwargs)
+
+    def call() -> Any:
+        with switched_on():
+            return func(*args, **kwargs)
+
+    return await original(call)
+
+
+def _redirect_seeding() -> None:
+    def in_scope(action: Callable[..., Any]) -> Callable[..., Any]:
+        def replacement(original: Any, *args: Any, **kwargs: Any) -> Any:
+            scope = routing() if _key is not None else None
+            return original(*args, **kwargs) if scope is None else action(scope, *args, **kwargs)
+
+        return replacement
+
+    def manual_seed(scope: Scope, seed: Any) -> Any:
+        scope.adopt("torch", generators.create("torch", int(seed)))
+        return scope.generator("torch")
+
+    def seed(scope: Scope) -> int:
+        fresh = int(torch.empty((), dtype=torch.int64).random_(generator=scope.generator("torch")))
+        manual_seed(scope, fresh)
+        return fresh
+
+    def set_rng_state(scope: Scope, new_state: torch.Tensor) -> None:
+        scope.adopt("torch", torch.Generator().set_state(new_state))
+
+    actions: dict[str, Callable[..., Any]] = {
+        "manual_seed": manual_seed,
+        "seed": seed,
+        "set_rng_state": set_rng_state,
+        "get_rng_state": lambda scope: scope.generator("torch").get_state(),
+        "initial_seed": lambda scope: scope.generator("torch").initial_seed(),
+    }
+    for name, action in actions.items():
+        redirect(getattr(torch.random, name), in_scope(action))
+    # Accelerators' generators are the trainer's alone.
+    for backend in ("cuda", "xpu", "mps"):
+        for name in ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"):
+            function = getattr(getattr(torch, backend, None), name, None)
+            if isinstance(function, FunctionType) and function.__closure__ is None:
+                redirect(function, in_scope(lambda *args, **kwargs: None))

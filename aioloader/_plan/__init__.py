@@ -1,0 +1,1 @@
+"""What a pass reads, in which order, and how far it has come. No threads."""

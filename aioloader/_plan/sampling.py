@@ -1,0 +1,164 @@
+"""What a loader's samplers say about order, ranks and state."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from aioloader._isolation import generators
+from aioloader._options import Options
+from aioloader._plan.permutation import SeededSampler
+
+Order = Literal["sequential", "permuted", "shuffled", "sampler", "batch_sampler", "stream"]
+"""`"permuted"` is this package's shuffle, `"shuffled"` is DataLoader's."""
+
+_WRAPPED = ("sampler", "batch_sampler", "_sampler", "_batch_sampler")
+_RANK_ATTRIBUTES = (("rank", "num_replicas"), ("process_index", "num_processes"))
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    order: Order
+    source: Any
+    """Yields the units of a pass: indices, or under `"batch_sampler"` lists of them."""
+    samplers: tuple[Any, ...]
+    """`source` and the samplers that it wraps."""
+    batch_size: int | None
+    drop_last: bool
+    rank: int
+    world: int
+    split: bool
+    """This loader takes the rank's share. Otherwise the source already yields only that."""
+
+    @classmethod
+    def of(cls, loader: Any, options: Options, stream: bool) -> Self:
+        rank, world = shard_of(options)
+        if stream:
+            if getattr(loader.dataset, "_distributed", None) is not None:
+                rank, world = 0, 1  # Hugging Face's split_dataset_by_node has done it
+            return cls(
+                "stream", None, (), loader.batch_size, loader.drop_last, rank, world, world > 1
+            )
+        source, size, drop_last = loader.sampler, None, False
+        if type(loader.batch_sampler) is BatchSampler:
+            batches = loader.batch_sampler
+            source, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
+        elif loader.batch_sampler is not None:
+            source = loader.batch_sampler
+        samplers = _nested(source)
+        own_share = _own_share(samplers)
+        split = world > 1 and own_share is None
+        if source is loader.batch_sampler:
+            order: Order = "batch_sampler"
+        else:
+            order = _order_of(source, options.seed is not None or split)
+        return cls(order, source, samplers, size, drop_last, *(own_share or (rank, world)), split)
+
+    @property
+    def stride(self) -> int:
+        return self.world if self.split else 1
+
+    @property
+    def stateful(self) -> Any:
+        """The outermost sampler that can save its own state, if there is one."""
+        return next(filter(is_stateful, self.samplers), None)
+
+    @property
+    def told_epoch(self) -> int | None:
+        """The epoch of another library's sampler, such as `DistributedSampler`."""
+        for sampler in self.samplers:
+            epoch = getattr(sampler, "epoch", None)
+            own = isinstance(sampler, SeededSampler)
+            if isinstance(epoch, int) and hasattr(sampler, "set_epoch") and not own:
+                return epoch
+        return None
+
+    def set_epoch(self, epoch: int) -> None:
+        for sampler in self.samplers:
+            if isinstance(sampler, SeededSampler):
+                sampler.epoch = epoch
+            elif hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+    def sampler_state(self) -> Any:
+        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+
+    def generators(self, options: Options) -> list[Any]:
+        """The generator objects that decide the order."""
+        found = [options.generator] if options.seed is None else []
+        if self.order != "permuted":
+            found += [v for s in self.samplers for v in getattr(s, "__dict__", {}).values()]
+        usable = (g for g in found if isinstance(g, tuple(generators.KINDS)))
+        return list({id(g): g for g in usable if not generators.is_global(g)}.values())
+
+    def share(self, units: int) -> int:
+        """How many of `units` this rank gets, padded or cut as `DistributedSampler` does."""
+        return units // self.stride if self.drop_last else -(-units // self.stride)
+
+    def batches(self, units: int) -> int:
+        size = self.batch_size or 1
+        return self.share(units) // size if self.drop_last else -(-self.share(units) // size)
+
+
+def is_stateful(source: Any) -> bool:
+    saves = all(hasattr(type(source), name) for name in ("state_dict", "load_state_dict"))
+    return saves and not isinstance(source, torch.nn.Module)
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def shard_of(options: Options) -> tuple[int, int]:
+    if isinstance(options.shard, tuple):
+        return int(options.shard[0]), int(options.shard[1])
+    if options.shard and in_process_group():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def check_agreement(sampling: Sampling, facts: dict[str, Any]) -> None:
+    """Raise on every rank if the ranks of a process group would split different orders."""
+    if not (sampling.split and in_process_group()):
+        return
+    if (sampling.rank, sampling.world) != (dist.get_rank(), dist.get_world_size()):
+        return
+    everyone: list[Any] = [None] * sampling.world
+    dist.all_gather_object(everyone, facts)
+    for name in facts:
+        if any(theirs[name] != everyone[0][name] for theirs in everyone):
+            raise RuntimeError(
+                f"the ranks disagree on the {name} ({[theirs[name] for theirs in everyone]}), so "
+                "their shards would overlap. Give every rank the same dataset, sampler, seed= and "
+                "epoch; augmentation differs between ranks all the same"
+            )
+
+
+def _order_of(source: Any, seeded: bool) -> Order:
+    if type(source) is SequentialSampler:
+        return "sequential"
+    if type(source) is SeededSampler:
+        return "permuted"
+    if type(source) is RandomSampler and not source.replacement and source._num_samples is None:
+        return "permuted" if seeded else "shuffled" if source.generator is None else "sampler"
+    return "sampler"
+
+
+def _nested(source: Any) -> tuple[Any, ...]:
+    found = [source]
+    for sampler in found:
+        inner = (getattr(sampler, "__dict__", {}).get(name) for name in _WRAPPED)
+        found += [s for s in inner if s is not None and not any(s is known for known in found)]
+    return tuple(found)
+
+
+def _own_share(samplers: tuple[Any, ...]) -> tuple[int, int] | None:
+    for sampler in samplers:
+        for names in _RANK_ATTRIBUTES:
+            rank, world = (getattr(sampler, name, None) for name in names)
+            if isinstance(rank, int) and isinstance(world, int) and world > 1:
+                return rank, world
+    return None

@@ -1,0 +1,136 @@
+"""Which of the four kinds a dataset is, seen through torch's wrappers."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from inspect import iscoroutinefunction
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, StackDataset, Subset
+
+from aioloader._options import Options
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    stream: bool
+    batched: bool
+    """A whole batch is fetched by one `__getitems__` call."""
+    sync: bool
+    """Some part of the dataset blocks. A `ConcatDataset` may also have parts that await."""
+    awaited: tuple[Any, ...]
+    """The parts of the dataset that run on an event loop."""
+    contexts: tuple[Any, ...]
+    """The parts that are async context managers."""
+
+
+def is_stream(dataset: Any) -> bool:
+    """Tell iterable datasets from map-style ones, and refuse what is neither."""
+    kind = type(dataset)
+    if isinstance(dataset, IterableDataset):
+        return True
+    getitem = getattr(kind, "__getitem__", Dataset.__getitem__)
+    if getitem is not Dataset.__getitem__ or hasattr(kind, "__getitems__"):
+        return False
+    if hasattr(kind, "__iter__") or hasattr(kind, "__aiter__"):
+        return True
+    raise TypeError(
+        f"{dataset!r} is not a dataset: it needs __getitem__, __getitems__, __iter__ or __aiter__"
+        + ("; pass an instance, not the class" if isinstance(dataset, type) else "")
+    )
+
+
+def shape_of(dataset: Any, batching: bool) -> Shape:
+    stream = is_stream(dataset)
+    batched = batching and not stream and _has_real_getitems(dataset)
+    leaves = list({id(leaf): leaf for leaf in leaves_of(dataset)}.values())
+    if stream:
+        awaited = [leaf for leaf in leaves if hasattr(type(leaf), "__aiter__")]
+    else:
+        method = "__getitems__" if batched else "__getitem__"
+        awaited = [leaf for leaf in leaves if iscoroutinefunction(getattr(leaf, method, None))]
+    contexts = tuple(leaf for leaf in awaited if hasattr(type(leaf), "__aenter__"))
+    return Shape(stream, batched, len(awaited) < len(leaves), tuple(awaited), contexts)
+
+
+def is_plain_subset(dataset: Any) -> bool:
+    kind = type(dataset)
+    return (
+        issubclass(kind, Subset)
+        and kind.__getitem__ is Subset.__getitem__
+        and kind.__getitems__ is Subset.__getitems__
+    )
+
+
+def leaves_of(dataset: Any) -> Iterator[Any]:
+    if is_plain_subset(dataset):
+        yield from leaves_of(dataset.dataset)
+    elif _is_plain_concat(dataset):
+        for part in dataset.datasets:
+            yield from leaves_of(part)
+    else:
+        yield dataset
+
+
+def awaits(dataset: Any, index: Any) -> bool:
+    """Whether `dataset[index]` ends up in an async `__getitem__`."""
+    try:
+        while True:
+            if is_plain_subset(dataset):
+                dataset, index = dataset.dataset, dataset.indices[index]
+            elif _is_plain_concat(dataset):
+                index = range(len(dataset))[index]
+                part = bisect.bisect_right(dataset.cumulative_sizes, index)
+                index -= dataset.cumulative_sizes[part - 1] if part else 0
+                dataset = dataset.datasets[part]
+            else:
+                return iscoroutinefunction(dataset.__getitem__)
+    except (IndexError, TypeError):
+        return False  # the fetch itself reports a bad index, at its place in the order
+
+
+def check_fit(shape: Shape, options: Options) -> None:
+    """Refuse settings that cannot work with this kind of dataset."""
+    guard = "hedge" if options.hedge else "sample_timeout"
+    if shape.stream:
+        if options.retries or options.guarded or options.on_error == "replace":
+            name = (
+                "retries" if options.retries else guard if options.guarded else "on_error='replace'"
+            )
+            raise ValueError(
+                f"{name} needs a map-style dataset, since a stream cannot give an item again; "
+                "handle the fault inside the stream"
+            )
+        if options.on_error == "drop" and options.transform is None:
+            raise ValueError(
+                "with an iterable dataset, on_error='drop' covers transform= only, since a stream "
+                "that has raised cannot go on; move the step that fails to transform="
+            )
+    if shape.sync and options.num_workers == 0 and (options.guarded or options.timeout):
+        raise ValueError(
+            f"{guard if options.guarded else 'timeout'} cannot interrupt a read on the iterating "
+            "thread; leave num_workers unset or make it 1 or more"
+        )
+    if shape.sync and options.isolation == "serial" and options.guarded:
+        raise ValueError(
+            f"{guard} starts a read while another still runs, which isolation='serial' forbids; "
+            "use timeout= to learn of a stuck read"
+        )
+
+
+def _is_plain_concat(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", None) is ConcatDataset.__getitem__
+
+
+def _has_real_getitems(dataset: Any) -> bool:
+    """`Subset` and `StackDataset` always have `__getitems__`, but may only loop in it."""
+    if is_plain_subset(dataset):
+        return _has_real_getitems(dataset.dataset)
+    if type(dataset) is StackDataset:
+        parts = dataset.datasets
+        return any(map(_has_real_getitems, parts.values() if isinstance(parts, dict) else parts))
+    # Looked up on the class too: a wrapper's __getattr__ would hand out the inner dataset's.
+    declared = hasattr(type(dataset), "__getitems__") or "__getitems__" in getattr(
+        dataset, "__dict__", ()
+    )
+    return declared and callable(dataset.__getitems__)

@@ -1,0 +1,1 @@
+"""Counters, and what they say."""

@@ -1,0 +1,162 @@
+"""The snapshot that `loader.stats()` returns."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, Literal, Self, cast
+
+from aioloader._stats.meters import STAGES, Failure, Meter, Meters, percentile
+
+Bottleneck = Literal["consumer", "fetch", "transform", "collate", "gil"]
+
+_KEEPING_UP = 0.1
+_FAILURES_SHOWN = 3
+_ADVICE = {
+    "consumer": "The loader keeps up with the training step, so there is nothing to change here.",
+    "fetch": "Make the dataset's read cheaper or closer, or lift any limit on num_workers, "
+    "concurrency or the client's connections.",
+    "tail": "A few slow fetches hold up the rest, so try hedge=True or in_order=False.",
+    "transform": "Make the transform cheaper, give it more cores, or move it to the GPU.",
+    "collate": "Make collate_fn cheaper, or move its per-sample work to transform=.",
+    "gil": "Python code holds the GIL, so use free-threaded Python, pass it as transform= with "
+    "executor='interpreter', or rewrite it with numpy or torch.",
+}
+
+
+def gil_enabled() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def verdict(waited: float, gil_bound: bool, loads: dict[str, float]) -> Bottleneck:
+    """Name what limits the rate, from the consumer's share of waiting and each stage's load."""
+    if waited < _KEEPING_UP:
+        return "consumer"
+    return "gil" if gil_bound else cast(Bottleneck, max(loads, key=loads.__getitem__))
+
+
+@dataclass(frozen=True, slots=True)
+class StageStats:
+    """Percentiles are seconds a sample, or for collate a batch, over the most recent work."""
+
+    count: int
+    p50: float
+    p95: float
+    p99: float
+    concurrency: float
+    """How many ran at once, on average."""
+    limit: int
+
+    @classmethod
+    def of(cls, meter: Meter, seconds: float) -> Self:
+        ordered = sorted(meter.recent)
+        p50, p95, p99 = (percentile(ordered, share) for share in (0.5, 0.95, 0.99))
+        return cls(meter.count, p50, p95, p99, meter.busy / seconds, meter.limit)
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The current or latest pass."""
+
+    samples: int
+    batches: int
+    seconds: float
+    rate: float
+    """Samples a second."""
+    waited: float
+    """The share of time that the consumer waited, after the first batch."""
+    fetch: StageStats
+    transform: StageStats
+    collate: StageStats
+    buffered_batches: int
+    buffered_bytes: int
+    peak_buffered_bytes: int
+    max_buffer_bytes: int
+    retries: int
+    hedges: int
+    abandoned_threads: int
+    failures: tuple[Failure, ...]
+    slowest: tuple[tuple[Any, float], ...]
+    """Pairs of index and seconds, slowest first."""
+    gil_enabled: bool
+    bottleneck: Bottleneck
+    advice: str
+
+    @classmethod
+    def of(cls, meters: Meters, now: float) -> Self:
+        seconds = max((meters.ended or now) - meters.began, 1e-9)
+        start_up = meters.first_wait if meters.batches > 1 else 0.0
+        waited = min(1.0, (meters.waited - start_up) / max(seconds - start_up, 1e-9))
+        fetch, transform, collate = (StageStats.of(meters.stages[s], seconds) for s in STAGES)
+        loads = {name: meter.load for name, meter in meters.stages.items()}
+        bottleneck = verdict(waited, meters.gil_bound, loads)
+        tail = bottleneck == "fetch" and fetch.p99 > max(10 * fetch.p50, 0.01) and not meters.hedges
+        slowest = sorted(meters.slowest, reverse=True)
+        return cls(
+            samples=meters.samples,
+            batches=meters.batches,
+            seconds=seconds,
+            rate=meters.samples / seconds,
+            waited=waited,
+            fetch=fetch,
+            transform=transform,
+            collate=collate,
+            buffered_batches=meters.buffered_batches,
+            buffered_bytes=meters.buffered_bytes,
+            peak_buffered_bytes=meters.peak_bytes,
+            max_buffer_bytes=meters.buffer_limit,
+            retries=meters.retries,
+            hedges=meters.hedges,
+            abandoned_threads=meters.abandoned,
+            failures=tuple(meters.failures),
+            slowest=tuple((index, took) for took, _, index in slowest),
+            gil_enabled=gil_enabled(),
+            bottleneck=bottleneck,
+            advice=_ADVICE["tail" if tail else bottleneck],
+        )
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.samples:,} samples in {self.batches:,} batches, {_time(self.seconds)}: "
+            f"{self.rate:,.0f} samples/s; the consumer waited {self.waited:.0%} of the time",
+            f"{'stage':<10}{'count':>10}{'p50':>10}{'p95':>10}{'p99':>10}   at once",
+        ]
+        for name in STAGES:
+            stage: StageStats = getattr(self, name)
+            if stage.count:
+                times = "".join(f"{_time(p):>10}" for p in (stage.p50, stage.p95, stage.p99))
+                lines.append(
+                    f"{name:<10}{stage.count:>10,}{times}"
+                    f"   {stage.concurrency:.1f} of {stage.limit}"
+                )
+        slowest = ", ".join(f"{index!r:.20} ({_time(took)})" for index, took in self.slowest)
+        lines += [
+            f"buffer      {self.buffered_batches} batches, {_size(self.buffered_bytes)}; "
+            f"peak {_size(self.peak_buffered_bytes)} of {_size(self.max_buffer_bytes)}",
+            f"faults      {self.retries} retries, {self.hedges} hedges, "
+            f"{len(self.failures)} failures, {self.abandoned_threads} threads abandoned",
+            *(
+                f"            index {f.index!r:.20}: {f.error!r:.60}"
+                for f in self.failures[:_FAILURES_SHOWN]
+            ),
+            f"slowest     {slowest or 'none'}",
+            f"GIL         {'on' if self.gil_enabled else 'off'}",
+            f"bottleneck  {self.bottleneck}",
+            self.advice,
+        ]
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _time(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"

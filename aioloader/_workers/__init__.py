@@ -1,0 +1,1 @@
+"""Where code runs: threads, the private event loop, executors and interpreters."""

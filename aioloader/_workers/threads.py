@@ -1,0 +1,100 @@
+"""Daemon threads that can be given up on."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+from typing import Any
+
+GRACE_SECONDS = 0.6
+"""How long closing or exiting waits for work that is under way."""
+
+
+class Thread(threading.Thread):
+    def __init__(self, name: str, target: Callable[[], object]) -> None:
+        context = contextvars.Context()  # free-threaded Python would pass on the starter's
+        super().__init__(name=f"aioloader-{name}", target=context.run, args=(target,), daemon=True)
+        self.given_up = False
+        self.owner: object = None
+
+
+def running() -> list[Thread]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, Thread)]
+
+
+def is_current(thread: Thread) -> bool:
+    return thread.ident == threading.get_ident() and thread.is_alive()
+
+
+def awaited(threads: Iterable[Thread]) -> list[Thread]:
+    return [t for t in threads if t.is_alive() and not t.given_up and not is_current(t)]
+
+
+def join(threads: Iterable[Thread], seconds: float = GRACE_SECONDS) -> None:
+    """Wait for `threads`. Nobody waits again for one that is still there after `seconds`."""
+    deadline = time.monotonic() + seconds
+    for thread in awaited(threads):
+        thread.join(max(0.0, deadline - time.monotonic()))
+        thread.given_up = thread.is_alive()
+
+
+class Worker:
+    """A thread that runs one shift after another, and keeps `kit` between them."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.kit: Any = None
+        self.shifts: SimpleQueue[Callable[[Worker], None] | None] = SimpleQueue()
+        self.thread = Thread(f"worker-{id}", self._work)
+
+    def _work(self) -> None:
+        try:
+            while (shift := self.shifts.get()) is not None:
+                shift(self)
+                del shift
+        finally:
+            kit, self.kit = self.kit, None
+            if kit is not None:
+                kit.dispose()
+
+
+class Crew:
+    """The worker threads of one pass or, with `persistent_workers`, of one pass after another."""
+
+    def __init__(self, owner: object) -> None:
+        self.workers: dict[int, Worker] = {}
+        self._owner = owner
+        self._dismissed = False
+        self._lock = threading.Lock()
+
+    def assign(self, id: int, shift: Callable[[Worker], None]) -> None:
+        with self._lock:
+            new = id not in self.workers
+            if new:
+                self.workers[id] = Worker(id)
+                self.workers[id].thread.owner = self._owner
+            worker = self.workers[id]
+        worker.shifts.put(shift)
+        if self._dismissed:
+            worker.shifts.put(None)
+        if new:
+            try:
+                worker.thread.start()
+            except RuntimeError:
+                del self.workers[id]
+                raise
+
+    def abandon(self, id: int) -> Thread:
+        """Let go of a stuck worker. The next shift with its id gets a new thread."""
+        with self._lock:
+            worker = self.workers.pop(id)
+        worker.thread.given_up = True
+        worker.shifts.put(None)
+        return worker.thread
+
+    def dismiss(self) -> None:
+        """Have each thread end after its shift. Takes no lock, so a finaliser may call it."""
+        self._dismissed = True
+        for worker in self.workers.copy().values():
+            worker.shifts.put(None)

@@ -1,0 +1,1 @@
+"""Adapters for frameworks that would replace an AioLoader with a plain DataLoader."""

@@ -1,0 +1,50 @@
+import gc
+import os
+import sys
+import sysconfig
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import loader_threads, wait_until
+
+# Several libraries reach outside the machine by default. Child processes inherit these.
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    MASTER_ADDR="127.0.0.1",
+    NO_ALBUMENTATIONS_UPDATE="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests for a newer Python are left to that Python's run. Only GPU tests are skipped."""
+    newer = [i for i in items if i.get_closest_marker("interpreters") and sys.version_info < (3, 14)]
+    config.hook.pytest_deselected(items=newer)
+    items[:] = [item for item in items if item not in newer]
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind():
+    yield
+    if loader_threads():
+        gc.collect()
+    wait_until(lambda: not loader_threads(), loader_threads)
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert not sys._is_gil_enabled()
