@@ -212,7 +212,8 @@ class AioLoader(DataLoader[T_co]):
         """Make the next pass go on from `state_dict`. If it is refused, nothing changes."""
         spec = self._spec()
         saved = checkpoint.decode(state_dict)
-        checkpoint.check_fits(saved, spec.sampling, spec.options, self._length(spec))
+        awaited = bool(spec.shape.awaited)
+        checkpoint.check_fits(saved, spec.sampling, spec.options, self._length(spec), awaited)
         self._epochs.load(saved, spec.sampling, spec.options)
         self._newest = None
 

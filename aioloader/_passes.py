@@ -209,7 +209,7 @@ class Pass:
         epochs.finish(self.cursor)
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
-            self.run = self.cursor = None
+            self.run = self.cursor = self._leaks = None
             self._close_bar()
         else:
             self._ended = True

@@ -25,14 +25,20 @@ os.environ.update(
 )
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
     """Tests for a newer Python are left to that Python's run. Only GPU tests are skipped."""
-    newer = [i for i in items if i.get_closest_marker("interpreters") and sys.version_info < (3, 14)]
+    newer = [
+        i for i in items if i.get_closest_marker("interpreters") and sys.version_info < (3, 14)
+    ]
     config.hook.pytest_deselected(items=newer)
     items[:] = [item for item in items if item not in newer]
     for item in items:

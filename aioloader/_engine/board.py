@@ -66,11 +66,14 @@ class Board:
                 lane.summon(lane)
 
     def discard(self) -> None:
-        """Let go of every batch, once stopped."""
+        """Let go of every batch once stopped, and break the cycles that hold the dataset."""
+        self.rouse = None
+        self.running.clear()
         self.window.clear()
         self.ledger.retries.clear()
         for lane in self.lanes:
             lane.queue.clear()
+            lane.summon = _nobody
         self.meters.buffered_bytes = self.meters.buffered_batches = 0
 
     def fail(self, error: BaseException) -> None:
@@ -238,3 +241,7 @@ class Board:
             if step.divisible:
                 indices = [indices[slot] for slot in job.slots[:count]]
             meters.spans.append(Span(step.stage, job.hand.name, job.began, outcome.ended, indices))
+
+
+def _nobody(lane: Lane) -> None:
+    pass

@@ -67,10 +67,8 @@ class Layout:
 
     def lanes_of(self, worker: int) -> Sequence[Lane]:
         lanes = [lane for lane in self.on_threads if self._owners.get(lane, worker) == worker]
-        if self._options.num_workers is None and worker < self.reserved:
-            return [
-                lane for lane in lanes if lane in self._owners
-            ]  # others can be hired for the rest
+        if worker < self.reserved < self.threads:
+            return [lane for lane in lanes if lane in self._owners]  # others do the rest
         return lanes
 
     def lane_for(self, index: Any) -> Lane:

@@ -29,10 +29,16 @@ class TaskHand(Hand):
         self.task: asyncio.Task[None] | None = None
         self.fetch: Coroutine[Any, Any, Any] | None = None
         self.bell: asyncio.Future[None] | None = None
+        self.closing = False
 
     def give_up(self, job: Job, stuck: bool) -> None:
         self.retired = True
-        call_soon(self.loop, lambda: self.task and self.task.cancel())
+        call_soon(self.loop, self.cancel)
+
+    def cancel(self) -> None:
+        """Once only, so that clean-up which awaits is not cut short."""
+        if self.task is not None and not (self.closing or self.task.cancelling()):
+            self.task.cancel()
 
     def stack(self) -> str:
         frames = ((frame, frame.f_lineno) for frame in _frames(self.fetch))
@@ -48,7 +54,7 @@ class LoopStaff:
         self._board, self._steps, self._lane, self._kit = board, steps, lane, kit
         self.loop = loop
         self.ended = False
-        self.when_ended: list[Callable[[], object]] = []
+        self.on_end: Callable[[], None] = lambda: None
         self._context = contextvars.Context()
         self._borrowed = False
         self._hands: dict[asyncio.Task[None], TaskHand] = {}
@@ -56,6 +62,7 @@ class LoopStaff:
         self._hired = 0
         self._summoned = True  # until the dataset has been entered
         self._supervisor: asyncio.Task[None] | None = None
+        self._turn: float | None = None
 
     def start(self, contexts: Sequence[Any], holder: stays.Holder, borrowed: bool) -> None:
         """`borrowed` says that the loop is the consumer's, and this is its thread."""
@@ -108,14 +115,17 @@ class LoopStaff:
                     "start a new `async for`, or pass event_loop='private'"
                 )
             )
-        for task, hand in self._hands.items():
-            hand.retired = True
-            task.cancel()
+        self._idle.clear()
+        for hand in self._hands.values():
+            hand.retired, hand.job = True, None
+            hand.cancel()
 
     def _end(self, task: asyncio.Task[None]) -> None:
-        self.ended = True
-        for callback in self.when_ended:
-            callback()
+        self.ended, self._supervisor = True, None
+        self.on_end()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._hands.pop(task).task = None
 
     def _hand_out(self) -> None:
         board, lane = self._board, self._lane
@@ -134,7 +144,7 @@ class LoopStaff:
                 context = self._context.copy()
                 hand.task = self.loop.create_task(work, name="aioloader-fetch", context=context)
                 self._hands[hand.task] = hand
-                hand.task.add_done_callback(self._hands.pop)
+                hand.task.add_done_callback(self._forget)
             elif hand.bell is not None and not hand.bell.done():
                 hand.bell.set_result(None)
 
@@ -143,7 +153,6 @@ class LoopStaff:
 
     async def _run(self, hand: TaskHand) -> None:
         board, perform = self._board, self._steps.perform_async
-        unbroken = 0.0
         try:
             while not (hand.retired or board.stopped):
                 if hand.job is None:
@@ -151,26 +160,32 @@ class LoopStaff:
                     self._idle.append(hand)
                     await hand.bell
                     continue
-                began = perf_counter()
+                turn = self._turn
                 hand.fetch = perform(hand.job, self._kit)
                 outcome = await hand.fetch
                 if isinstance(outcome.error, asyncio.CancelledError) and _is_cancelling():
                     if not hand.retired:
                         self._close_down()
+                    outcome.error = None  # its traceback leads back to this frame
                     return
                 board.exchange(hand, outcome)
-                took = outcome.ended - began
                 del outcome
-                unbroken = unbroken + took if took < _LONGEST_TURN or self._borrowed else 0.0
-                if unbroken > _LONGEST_TURN and hand.job is not None:
-                    unbroken = 0.0
+                if hand.job is not None and self._turn_is_over(turn):
                     await asyncio.sleep(0)
         except Exception as error:
             board.fail(error)
         finally:
+            hand.closing, hand.job, hand.fetch = True, None, None
             for reader in self._steps.readers:
                 with contextlib.suppress(Exception):
                     await reader.aclose()
+
+    def _turn_is_over(self, turn_before: float | None) -> bool:
+        """Whether fetches have run for too long since the loop last had control."""
+        if self._turn is None:
+            self._turn = perf_counter()
+            self.loop.call_soon(setattr, self, "_turn", None)
+        return self._turn is turn_before and perf_counter() > self._turn + _LONGEST_TURN
 
 
 def _is_cancelling() -> bool:

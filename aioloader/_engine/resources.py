@@ -90,8 +90,7 @@ class Resources:
             # The loop must outlast the datasets' __aexit__.
             for stay in self.holder.stays:
                 if stay.loop is private.loop and not stay.holders:
-                    private.holders.add(stay)
-                    stay.left.add_done_callback(functools.partial(_let_go, private, stay))
+                    stay.left.add_done_callback(private.extend())
             private.release(self.holder)
 
     def leaving(self) -> list[stays.Stay]:
@@ -103,14 +102,10 @@ class Resources:
     def ending(self) -> list[Thread]:
         """After `release` and once nothing is `leaving`, the threads that have yet to end."""
         private = self._private
-        loop_thread = [private.thread] if private is not None and private.ending else []
+        loop_thread = [private.thread] if private is not None and private.abandoned else []
         return threads.awaited(
             [t for t in threads.running() if t.owner is self.holder] + loop_thread
         )
-
-
-def _let_go(private: loop.PrivateLoop, stay: stays.Stay, _: object) -> None:
-    private.release(stay)
 
 
 _all: WeakSet[Resources] = WeakSet()

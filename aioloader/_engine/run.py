@@ -177,7 +177,7 @@ class Run:
             self.governor.thread.start()
 
     def _start_tasks(self, lane: Lane, loop: asyncio.AbstractEventLoop | None) -> None:
-        borrowed = loop is not None
+        private = None
         if loop is None:
             private = self._resources.private_loop()
             if threads.is_current(private.thread):
@@ -188,7 +188,9 @@ class Run:
             loop = private.loop
         self._tasks = LoopStaff(self.board, self.steps, lane, self._kit, loop)
         lane.summon = self._tasks.summon
-        self._tasks.start(self._spec.shape.contexts, self._resources.holder, borrowed)
+        if private is not None:
+            self._tasks.on_end = private.extend()
+        self._tasks.start(self._spec.shape.contexts, self._resources.holder, private is None)
 
     def top_up(self, most: int | None = None) -> None:
         board, lookahead = self.board, self._lookahead

@@ -74,7 +74,7 @@ class Steps:
         except GeneratorExit:
             raise
         except BaseException as error:  # the runner tells its own cancellation from a stray one
-            outcome = Outcome((), error)
+            return Outcome((), error, ended=perf_counter())
         outcome.ended = perf_counter()
         return outcome
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
@@ -28,7 +29,7 @@ class ThreadHand(Hand):
         self.bell: SimpleQueue[None] = SimpleQueue()
         self.thread: Thread | None = None
         self.gates_delivery = False
-        self._staff = staff
+        self._staff: ThreadStaff = weakref.proxy(staff)
 
     def arrive(self) -> None:
         self._staff.summoned.discard(self)

@@ -13,7 +13,7 @@ _OVERLOADED = 2.6
 _THROTTLED = 0.15
 _CHEAP_SECONDS = 50e-6
 _HEAVY_SECONDS = 1e-3
-_RECHECK_SECONDS = 10.0
+_RECHECK_SECONDS = 30.0
 _LARGEST_CHUNK = 256
 
 
@@ -50,6 +50,7 @@ class Width:
     """While halving the width in search of `base`, the latency before the last halving."""
     ceiling: float = math.inf
     unchecked: float = math.inf
+    overloads: int = 0
 
     def stall(self) -> None:
         """Every job is blocked, none has finished lately, and the process is idle."""
@@ -73,7 +74,8 @@ class Width:
             return
         inflation = window.latency / base
         queues_elsewhere = inflation > 1.7 and window.pressed and window.cores_used < 0.5
-        if inflation > _OVERLOADED or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
+        self.overloads = self.overloads + 1 if inflation > _OVERLOADED else 0
+        if self.overloads > 1 or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
             self._descend(window.latency)
         elif window.pressed and inflation < 0.9 * _HEADROOM:
             useful = 1.5 * self.cores * base / window.cpu if self.cores and window.cpu else math.inf
@@ -104,8 +106,9 @@ class Width:
 
     def _descend(self, latency: float) -> None:
         """Halve the width for as long as latency falls with it, which costs no throughput."""
-        before, self.unchecked = self.descent, 0.0
-        if self.limit > 1 and (before is None or latency < 0.75 * before):
+        before, self.unchecked, self.overloads = self.descent, 0.0, 0
+        as_known = self.base is not None and 0.85 < latency / self.base < 1.25
+        if self.limit > 1 and (before is None or (latency < 0.75 * before and not as_known)):
             self.descent = latency
             self._set(self.limit // 2)
         else:

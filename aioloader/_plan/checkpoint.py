@@ -74,7 +74,9 @@ def _checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
-def check_fits(saved: Checkpoint, sampling: Sampling, options: Options, length: int | None) -> None:
+def check_fits(
+    saved: Checkpoint, sampling: Sampling, options: Options, length: int | None, awaited: bool
+) -> None:
     """Raise if this loader cannot go on from `saved` exactly; else adapt it to this rank."""
     cursor = saved.cursor
     if saved.length != length:
@@ -100,8 +102,10 @@ def check_fits(saved: Checkpoint, sampling: Sampling, options: Options, length: 
         )
     if cursor is None:
         return
-    if cursor.streams and len(cursor.streams) not in (1, options.num_workers):
-        raise ValueError(streams_differ(len(cursor.streams), options.num_workers or 1))
+    # An async stream, or one that is read serially, has one reader at any worker count.
+    workers = options.num_workers or 1
+    if cursor.streams and not awaited and workers not in (len(cursor.streams), cursor.workers):
+        raise ValueError(streams_differ(len(cursor.streams), workers))
     if (cursor.rank, cursor.world) != (sampling.rank, sampling.world):
         _move(cursor, sampling)
     cursor.in_order &= options.in_order
@@ -129,4 +133,6 @@ def _move(cursor: Cursor, sampling: Sampling) -> None:
             )
         cursor.start += cursor.anchor * cursor.world
         cursor.done, cursor.anchor, cursor.samples = [], 0, 0
+    if not sampling.split:
+        cursor.head = None  # it describes the other rank's sampler
     cursor.rank, cursor.world = sampling.rank, sampling.world

@@ -57,6 +57,7 @@ class Cursor:
     """The count and a checksum of the sampler's first units."""
     streams: list[StreamMark] = field(default_factory=list)
     turn: int = 0
+    workers: int = 1
 
     def deliver(self, mark: Mark) -> None:
         if len(self.done) == 1 and self.done[0][1] == mark.first:

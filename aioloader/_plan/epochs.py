@@ -64,7 +64,7 @@ class Epochs:
             worker_seed = derive(options.seed or 0, epoch, "workers") >> 1  # one stream for all
         rank, world = sampling.rank, sampling.world
         cursor = Cursor(epoch, key, worker_seed, sampling.order, rank, world, options.in_order)
-        cursor.sampler_epoch = sampling.told_epoch
+        cursor.sampler_epoch, cursor.workers = sampling.told_epoch, options.num_workers or 1
         cursor.generators = [generators.dump(g) for g in sampling.generators(options)]
         return cursor
 

@@ -125,7 +125,7 @@ class _Iterated:
             cursor.sampler_state = sampling.sampler_state()
         elif self._stateful:
             sampling.stateful.load_state_dict(copy.deepcopy(cursor.sampler_state))
-        self._units = self._draw(lambda: iter(()) if cursor.exhausted else iter(sampling.source))
+        self._units = self._draw(lambda: iter(()) if cursor.exhausted else _once(sampling.source))
         self._ahead: collections.deque[Taken] = collections.deque()
         self.substitutes: Sequence[Any] = ()
 
@@ -133,7 +133,7 @@ class _Iterated:
         first = self._pull()
         if self._stateful and not used and not first.units:
             # A state saved at the end of an epoch leaves some samplers with nothing to give.
-            self._units = self._draw(lambda: iter(sampling.source))
+            self._units = self._draw(lambda: _once(sampling.source))
             first = self._pull()
         if isinstance(self._scope, _BorrowedGlobals):
             self._scope.hand_back(write=not resumed)
@@ -212,6 +212,11 @@ class _Iterated:
     def finish(self) -> None:
         if isinstance(self._scope, _BorrowedGlobals):
             self._scope.hand_back(write=True)
+
+
+def _once(source: Any) -> Iterator[Any]:
+    """Call `iter(source)` once only. Some samplers are their own iterator, and start again."""
+    return map(next, itertools.repeat(iter(source)))
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

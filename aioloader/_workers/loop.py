@@ -28,6 +28,10 @@ else:
 _MOST_HELPERS = 256
 
 
+class _Errand:
+    pass
+
+
 class PrivateLoop:
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop = new_event_loop()
@@ -42,6 +46,17 @@ class PrivateLoop:
         self.loop.set_default_executor(_DaemonExecutor())
         with asyncio.Runner(loop_factory=lambda: self.loop):  # for its orderly teardown
             self.loop.run_until_complete(self._end)
+
+    def extend(self) -> Callable[..., None]:
+        """Keep the loop, which the caller holds, until the function returned is called."""
+        token = _Errand()
+        self.holders.add(token)
+        return lambda *_: self.release(token)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether it only has work to wind down."""
+        return all(isinstance(holder, _Errand) for holder in self.holders.copy())
 
     def release(self, holder: object) -> None:
         if self.pid != os.getpid():

@@ -1,0 +1,106 @@
+"""A real HTTP server on loopback that can misbehave, and datasets that read it."""
+
+import contextlib
+import http.client
+import random
+import socket
+import struct
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import aiohttp
+
+
+def body(index):
+    return random.Random(index).randbytes(256)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        store, index = self.server, int(self.path[1:])
+        with store.lock:
+            store.requests[index] += 1
+            fault = store.fault(index, store.requests[index])
+            store.faults[fault] += 1
+        content = store.content(index)
+        if fault == "hang":
+            self.rfile.read(1)  # until the client goes away, or the store ends
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        if fault in ("hang", "reset"):
+            self.close_connection = True
+            return
+        self.send_response(503 if fault == "503" else 200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content[:100] if fault == "truncate" else content)
+        self.close_connection = fault == "truncate"
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Store(ThreadingHTTPServer):
+    """`fault(index, attempt)` returns None, "reset", "truncate", "503" or "hang"."""
+
+    request_queue_size = 1024
+    daemon_threads = False
+
+    def __init__(self, fault=lambda index, attempt: None, content=body):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.fault, self.content, self.lock = fault, content, threading.Lock()
+        self.requests, self.faults, self.open = Counter(), Counter(), []
+        self.thread = threading.Thread(target=self.serve_forever, args=(0.01,))
+
+    def process_request(self, request, address):
+        self.open.append(request)
+        super().process_request(request, address)
+
+    def shutdown_request(self, request):
+        request.close()
+
+    def handle_error(self, request, address):
+        pass  # clients hang up on purpose
+
+    def __enter__(self):
+        self.thread.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.shutdown()
+        for request in self.open:
+            with contextlib.suppress(OSError):
+                request.shutdown(socket.SHUT_RDWR)
+        self.server_close()
+
+
+class BlockingHttpDataset:
+    def __init__(self, store, length):
+        self.port, self.length = store.server_port, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", f"/{index}")
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise OSError(f"status {response.status}")
+                return response.read()
+
+
+class HttpDataset(BlockingHttpDataset):
+    async def __aenter__(self):
+        self.session = aiohttp.ClientSession(raise_for_status=True)
+
+    async def __aexit__(self, *exc_info):
+        await self.session.close()
+
+    async def __getitem__(self, index):
+        async with self.session.get(f"http://127.0.0.1:{self.port}/{index}") as response:
+            return await response.read()
