@@ -26,6 +26,9 @@ _CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")
 _SHORTEST_SECRET = 8
 """Blanking a stand-in such as "test" would only garble the message."""
 
+_first_user: int | None = None
+"""The process that started obstore's threads. A child forked from it has none."""
+
 
 class ObjectFolder(Dataset[Any]):
     """`ImageFolder`'s layout on S3, GCS, Azure or disk, read asynchronously.
@@ -61,6 +64,7 @@ class ObjectFolder(Dataset[Any]):
 
     async def __getitem__(self, index: int) -> tuple[bytes, int] | bytes:
         key = self.keys[index]
+        _check_process()
         try:
             response = await self.store.get_async(key)
             data = bytes(await response.bytes_async())
@@ -72,6 +76,17 @@ class ObjectFolder(Dataset[Any]):
 
     def __repr__(self) -> str:
         return f"<ObjectFolder: {len(self)} in {len(self.classes)} classes, {_name(self.store)}>"
+
+
+def _check_process() -> None:
+    global _first_user
+    _first_user = _first_user or os.getpid()
+    if _first_user != os.getpid():
+        raise RuntimeError(
+            "obstore would wait for ever here, because this process was forked from one that had "
+            "used it. Make the ObjectFolder after the fork, or give it keys= so that the parent "
+            "lists nothing, or start processes with 'spawn'"
+        )
 
 
 def _endings(extensions: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -148,6 +163,7 @@ def _given(keys: Iterable[str], endings: tuple[str, ...]) -> tuple[list[str], li
 
 
 def _listed(store: ObjectStore, endings: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    _check_process()
     try:
         files = _files(store)
         keys = [key for key in files if key.lower().endswith(endings)]
