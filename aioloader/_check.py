@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aioloader._isolation import generators
+from aioloader._isolation import generators, parts
 from aioloader._loader import AioLoader
 from aioloader._options import Auto, check_int
 from aioloader._shape import is_stream
@@ -80,6 +80,7 @@ def check(loader: AioLoader[Any], batches: int | None = None) -> CheckReport:
     if not isinstance(loader, AioLoader):
         raise TypeError(f"check() needs an AioLoader, not {type(loader).__name__}")
     check_int("batches", batches, least=1, optional=True)
+    _refuse_one_shot(loader)
     trial = _Trial(loader, batches or max(4, _SAMPLES // (loader.batch_size or 8)))
     compared = 0
     for stage in ("fetch", "transform", "collate"):
@@ -122,7 +123,7 @@ class _Trial:
                         raise
                     return [*reading, (None, {f"(it raised {error!r})": b""})]
                 if stage == "collate":
-                    reading.append((number, dict(fingerprints(batch))))
+                    reading.append((number, _prints(batch)))
                     continue
                 batching = loader.batch_sampler is not None
                 samples = batch if batching and isinstance(batch, list) else [batch]
@@ -132,9 +133,7 @@ class _Trial:
                     indices = (
                         unit if batching and len(unit) == len(samples) else [unit] * len(samples)
                     )
-                reading += [
-                    (i, dict(fingerprints(s))) for i, s in zip(indices, samples, strict=True)
-                ]
+                reading += zip(indices, map(_prints, samples), strict=True)
                 seen += len(samples)
         return reading
 
@@ -187,6 +186,20 @@ def _sampler_unmoved(loader: AioLoader[Any]) -> Iterator[None]:
             generators.load(generator, state)
         if own is not None:
             spec.sampling.stateful.load_state_dict(own)
+
+
+def _prints(value: Any) -> Prints:
+    return dict(fingerprints(value, addresses=False))
+
+
+def _refuse_one_shot(loader: AioLoader[Any]) -> None:
+    for name in ("dataset", "sampler", "batch_sampler"):
+        source = getattr(loader, name)
+        if isinstance(source, Iterator | AsyncIterator) and not parts.is_plain(type(source)):
+            raise ValueError(
+                f"check() reads the {name} several times, and a {type(source).__name__} can be "
+                "read only once; use a list, or a class whose __iter__ starts afresh"
+            )
 
 
 def _as_it_is(samples: Any) -> Any:

@@ -2,9 +2,13 @@
 
 import copy
 import dataclasses
+import enum
+import io
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from hashlib import blake2b
+from inspect import ismemberdescriptor
 from typing import Any
 
 import numpy as np
@@ -54,26 +58,54 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def fingerprints(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, bytes]]:
-    """Yield the path and a digest of the contents of each leaf in `value`."""
+def fingerprints(value: Any, *, addresses: bool = True) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and a digest of the contents of each leaf in `value`.
+
+    An object that shows no contents is known by its address, or without `addresses` by its type.
+    """
+    pending: list[tuple[str, Any, tuple[int, ...]]] = [("", value, ())]
+    while pending:
+        path, value, above = pending.pop()
+        members = [] if id(value) in above or len(above) > 2 * _DEEPEST else _members(value)
+        pending += [(path + step, part, (*above, id(value))) for step, part in reversed(members)]
+        if not members:
+            try:
+                contents = _contents(value, addresses)
+            except Exception:  # such as a tensor on the meta device
+                contents = f"{type(value)}{getattr(value, 'shape', '')}".encode()
+            yield path, blake2b(contents).digest()
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from fingerprints(part, f"{path}[{key!r}]", depth)
-    elif isinstance(value, list | tuple):
-        for number, part in enumerate(value):
-            yield from fingerprints(part, f"{path}[{number}]", depth)
-    elif isinstance(value, torch.Tensor):
-        dense = value.detach().to_dense().cpu().contiguous()
-        raw = dense.reshape(-1).view(torch.uint8).numpy().tobytes()
-        yield path, blake2b(f"{value.dtype}{value.shape}".encode() + raw).digest()
-    elif hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        parts = value.ravel() if isinstance(value, np.ndarray) else value
+        return [(f"[{number}]", part) for number, part in enumerate(parts)]
+    plain = isinstance(value, str | bytes | int | float | enum.Enum | io.BytesIO)
+    if plain or callable(value) or _is_array(value):
+        return []
+    slots = [n for c in type(value).__mro__ for n, m in vars(c).items() if ismemberdescriptor(m)]
+    slotted = {n: getattr(value, n, None) for n in slots} if hasattr(value, "__slots__") else {}
+    return [(f".{n}", part) for n, part in {**slotted, **getattr(value, "__dict__", {})}.items()]
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
+
+
+def _contents(value: Any, addresses: bool) -> bytes:
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense().cpu()
+        copied = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu").copy_(dense.flatten())
+        return f"{value.dtype}{value.shape}".encode() + copied.view(torch.uint8).numpy().tobytes()
+    if _is_array(value):
         array = np.asarray(value)
         raw = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-        yield path, blake2b(f"{array.dtype}{array.shape}".encode() + raw).digest()
-    elif isinstance(value, bytes | bytearray | memoryview):
-        yield path, blake2b(bytes(value)).digest()
-    elif getattr(value, "__dict__", None) and not callable(value) and depth < _DEEPEST:
-        for name, part in vars(value).items():
-            yield from fingerprints(part, f"{path}.{name}", depth + 1)
-    else:
-        yield path, blake2b(repr(value).encode(errors="backslashreplace")).digest()
+        return f"{array.dtype}{array.shape}".encode() + raw
+    if isinstance(value, bytes | bytearray | memoryview | io.BytesIO):
+        return value.getvalue() if isinstance(value, io.BytesIO) else bytes(value)
+    text = repr(value)
+    if not addresses and not isinstance(value, str):
+        text = re.sub(" at 0x[0-9a-fA-F]+", "", text)
+    return text.encode(errors="backslashreplace")

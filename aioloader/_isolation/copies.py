@@ -2,20 +2,22 @@
 
 import contextlib
 import copy
+import ctypes
 import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from aioloader._isolation import handles, parts
 from aioloader._isolation.parts import cached
-from aioloader._isolation.roles import Role, role_of
+from aioloader._isolation.roles import holds_handle
 from aioloader._isolation.survey import Place, Survey
 
 _HARMLESS_AFTER = 8
 
 
 class Vacancy:
-    """A shared container that was empty: a cache, or a table of handles opened on first use.
+    """A shared container with room in it: a cache, or a table of handles opened on first use.
 
     What workers put in it tells which. Caches stay shared. A table of handles must not be.
     """
@@ -23,6 +25,7 @@ class Vacancy:
     def __init__(self, place: Place) -> None:
         self.place = place
         self.empty = copy.copy(place.value)
+        self._settings = {id(part) for part in parts.parts_of(self.empty).values()}
         self.unsafe: bool | None = None
         """`None` until known. Only ever set to one value, so it needs no lock."""
 
@@ -31,8 +34,9 @@ class Vacancy:
         if self.unsafe is None and container:
             snapshot = container.copy()
             values = snapshot.values() if isinstance(snapshot, dict) else snapshot
-            filled = list(itertools.islice((v for v in values if v is not None), _HARMLESS_AFTER))
-            if any(map(_holds_handle, filled)):
+            added = (v for v in values if v is not None and id(v) not in self._settings)
+            filled = list(itertools.islice(added, _HARMLESS_AFTER))
+            if any(map(holds_handle, filled)):
                 self.unsafe = True
             elif len(filled) == _HARMLESS_AFTER:
                 self.unsafe = False
@@ -79,6 +83,24 @@ class Copy:
                 parts.assign(twin, key, self.of(node.parts[key]))
         return self._twins.setdefault(id(value), twin)
 
+    @contextlib.contextmanager
+    def keeping_changes(self) -> Iterator[None]:
+        """Small shared containers that the block changes become this worker's own."""
+        places = [place for place in self._survey.small if id(place.holder) in self._twins]
+        trials = {id(place.value): copy.copy(place.value) for place in places}
+        before = {key: parts.parts_of(trial) for key, trial in trials.items()}
+        for place in places:
+            parts.assign(self.of(place.holder), place.key, trials[id(place.value)])
+        yield
+        for place in places:
+            holder, trial = self.of(place.holder), trials[id(place.value)]
+            kept = parts.parts_of(holder).get(place.key) is trial
+            if kept and _same(parts.parts_of(trial), before[id(place.value)]):
+                parts.assign(holder, place.key, place.value)
+            else:
+                self._tables.append(trial)
+                self._watched = [v for v in self._watched if v.place is not place]
+
     def unshare_handles(self) -> bool:
         """Stop sharing containers that turned out to hold handles.
 
@@ -108,20 +130,13 @@ class Copy:
                 parts.assign(twin, key, None)
             _close_unshared(opened)
             if hasattr(type(twin), "__del__"):
-                object.__setattr__(twin, "__class__", _without_finaliser(type(twin)))
+                _disarm(twin)
         self._twins.clear()
         self._tables.clear()
 
 
-def _holds_handle(value: Any, depth: int = 2) -> bool:
-    if handles.is_unsafe(value):
-        return True
-    if isinstance(value, (*parts.MAPPINGS, list, tuple)):
-        if type(value) not in (*parts.MAPPINGS, list, tuple) or len(value) > _HARMLESS_AFTER:
-            return False
-    elif role_of(type(value), "") is Role.SHARED:
-        return False
-    return depth > 0 and any(_holds_handle(p, depth - 1) for p in parts.parts_of(value).values())
+def _same(one: parts.Parts, other: parts.Parts) -> bool:
+    return one.keys() == other.keys() and all(part is other[key] for key, part in one.items())
 
 
 def _close_unshared(candidates: parts.Parts) -> None:
@@ -132,6 +147,16 @@ def _close_unshared(candidates: parts.Parts) -> None:
         if handles.is_unsafe(candidates[key]) and sys.getrefcount(candidates[key]) == alone:
             with contextlib.suppress(Exception):
                 candidates[key].close()
+
+
+def _disarm(twin: Any) -> None:
+    try:
+        object.__setattr__(twin, "__class__", _without_finaliser(type(twin)))
+    except Exception:
+        # The class refuses a subclass, so an emptied twin is kept alive for good instead.
+        for key in parts.parts_of(twin):
+            parts.assign(twin, key, None)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(twin))
 
 
 @cached

@@ -27,7 +27,7 @@ class Kept:
         return self.original if scope is None else scope.generator(self.kind, id(self), self.salt)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(self.original),)
+        return pickle.loads, (pickle.dumps(self.current()),)
 
 
 def _forward(method: str) -> Callable[..., Any]:
@@ -75,7 +75,7 @@ class _KeptTorch(Kept, torch.Generator):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(torch.Generator().set_state(super().get_state())),)
+        return pickle.loads, (pickle.dumps(torch.Generator().set_state(self.get_state())),)
 
 
 _FORWARDING = {

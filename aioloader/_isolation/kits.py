@@ -1,5 +1,6 @@
 """Decides how a pass keeps its workers apart, and gives each the objects it works with."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -56,7 +57,8 @@ class Isolation:
                 setup.route_kept(name, root)
 
         shared = {id(part) for part in shape.awaited}
-        own_state = shape.stream and bool(options.num_workers)
+        copied = options.num_workers or (options.worker_init_fn and options.num_workers is None)
+        own_state = shape.stream and bool(copied)
         self._survey = Survey(shared=shared, stream=dataset if own_state else None)
         self._survey.add("dataset", dataset)
         of_functions = Survey(shared=shared)
@@ -107,15 +109,17 @@ class Isolation:
                 kit.dataset, init = kit.copy.of(kit.dataset), kit.copy.of(init)
         if reader and self.serial:
             kit.borrowed = self._survey
-        if self._shape.stream and worker < self.streams:
-            workers = self.streams
+        if self._shape.stream:
+            # Those who only help a lone reader must not let worker_init_fn take a share for them.
+            worker, workers = worker % self.streams, self.streams
         kit.identity = Identity(worker, workers, base_seed + worker, kit.dataset)
         IDENTITY.set(kit.identity)
         if init is not None:
             kit.scope = WorkerScope(base_seed, worker, routed=options.isolate_rng)
             token = SCOPE.set(kit.scope)
             try:
-                with self._init_lock:
+                changes = kit.copy.keeping_changes() if kit.copy else contextlib.nullcontext()
+                with self._init_lock, changes:
                     init(worker)
             finally:
                 SCOPE.reset(token)

@@ -4,9 +4,9 @@ import importlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Container
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 from aioloader._isolation import patching
 from aioloader._isolation.worker_info import IDENTITY
@@ -41,45 +41,47 @@ class _LmdbOpener:
     def __init__(self, original: Any) -> None:
         self.__wrapped__ = original
         self._lock = threading.RLock()
-        self._open: WeakValueDictionary[tuple[int, str], Any] = WeakValueDictionary()
+        self._open: dict[tuple[int, str], Any] = {}
 
     def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         key = (os.getpid(), os.path.realpath(os.fsdecode(path)))
         with self._lock:
-            opened = self._open.get(key)
-            if opened is None:
+            self.close_unused()
+            environment = self._open.get(key)
+            if environment is None:
                 environment = self.__wrapped__(path, *args, **kwargs)
                 if IDENTITY.get() is None:
                     return environment
-                opened = self._open[key] = _Opened(environment, self._lock)
-            return _LmdbUser(opened)
+                self._open[key] = environment
+            return _LmdbUser(environment, self)
 
-
-class _Opened:
-    """Closes the environment when its last user lets go."""
-
-    def __init__(self, environment: Any, lock: threading.RLock) -> None:
-        self.environment = environment
-        self.lock = lock
-
-    def __del__(self) -> None:
-        with self.lock:
-            self.environment.close()
+    def close_unused(self) -> None:
+        """Let go of environments that no user or transaction holds. Closing needs the lock."""
+        with self._lock:
+            for key in list(self._open):
+                if key in self._open:  # a finaliser may run this again from inside
+                    held = weakref.ref(self._open.pop(key))
+                    if (environment := held()) is not None:
+                        self._open[key] = environment
 
 
 class _LmdbUser:
-    def __init__(self, opened: _Opened) -> None:
-        self._opened: _Opened | None = opened
+    """One caller's claim on a shared environment. Its transactions may outlive it."""
+
+    def __init__(self, environment: Any, opener: _LmdbOpener) -> None:
+        self._environment, self._opener = environment, opener
 
     def __getattr__(self, name: str) -> Any:
-        if self._opened is None:
+        if vars(self).get("_environment") is None:
             raise sys.modules["lmdb"].Error("Attempt to operate on a closed environment")
-        return getattr(self._opened.environment, name)
+        return getattr(self._environment, name)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("cannot pickle 'Environment' object")
 
     def close(self) -> None:
-        if self._opened is not None:
-            with self._opened.lock:
-                self._opened = None
+        self._environment = None
+        self._opener.close_unused()
 
     __del__ = close
 

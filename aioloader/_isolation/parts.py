@@ -14,6 +14,7 @@ MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 SEQUENCES = (list, collections.deque)
 CALLABLES = (FunctionType, MethodType, functools.partial)
 
+_NO_INSTANCES = 1 << 7
 _HEAP_TYPE = 1 << 9
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,7 +28,7 @@ def cached(function: Function) -> Function:
 @cached
 def is_plain(kind: type) -> bool:
     """Whether all of an instance's state is in attributes, and none in native code."""
-    return all(
+    return not kind.__flags__ & _NO_INSTANCES and all(
         base.__flags__ & _HEAP_TYPE and isinstance(vars(base).get("__new__"), staticmethod | None)
         for base in kind.__mro__[:-1]
     )
@@ -64,10 +65,13 @@ def assign(value: Any, key: Any, part: Any) -> bool:
         value[key] = part
     elif kind is FunctionType:
         _cells(value)[key].cell_contents = part
-    elif kind is functools.partial and key in value.keywords:
-        value.keywords[key] = part
+    elif kind is functools.partial:
+        changed = assemble(value, {**parts_of(value), key: part})
+        value.__setstate__((changed.func, changed.args, changed.keywords, vars(value)))
     elif kind in CALLABLES or issubclass(kind, tuple):
         return False
+    elif issubclass(kind, type):
+        type.__setattr__(value, key, part)
     elif key in _slots(kind):
         _slots(kind)[key].__set__(value, part)
     else:

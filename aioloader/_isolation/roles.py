@@ -9,11 +9,12 @@ from types import ModuleType, SimpleNamespace
 
 from torch.utils.data import DataLoader, Dataset
 
-from aioloader._isolation.handles import names_of
-from aioloader._isolation.parts import cached, is_plain
+from aioloader._isolation.handles import is_unsafe, names_of
+from aioloader._isolation.parts import MAPPINGS, Parts, cached, is_plain, parts_of
 
 _BULK_PACKAGES = {"dask", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy", "xarray", "zarr"}
 _NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor)
+_FEW = 8
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.local)
 
@@ -47,6 +48,32 @@ def role_of(kind: type, holder_package: str) -> Role:
     if _is_callable(kind):
         return Role.TRANSFORM
     return Role.HELPER if own or package == holder_package else Role.SHARED
+
+
+def has_lock(fields: Parts) -> bool:
+    """An object with a lock of its own was made to be shared between threads."""
+    return any(issubclass(type(part), LOCKS) for part in fields.values())
+
+
+def wrapped_handles(value: object) -> Parts:
+    """The unsafe handles that an object keeps in its own attributes, with no lock beside them."""
+    if not is_plain(type(value)) or issubclass(type(value), _NEVER_COPIED):
+        return {}
+    fields = parts_of(value)
+    return {} if has_lock(fields) else {k: part for k, part in fields.items() if is_unsafe(part)}
+
+
+def holds_handle(value: object, depth: int = 2) -> bool:
+    """Whether `value` is an unsafe handle, or a small container or reader with one in it."""
+    kind = type(value)
+    if is_unsafe(value):
+        return True
+    if kind in MAPPINGS or kind is list or issubclass(kind, tuple):
+        if len(value) > _FEW:  # type: ignore[arg-type]
+            return False
+    elif role_of(kind, "") is Role.SHARED:
+        return bool(wrapped_handles(value))
+    return depth > 0 and any(holds_handle(part, depth - 1) for part in parts_of(value).values())
 
 
 def is_native_tokenizer(kind: type) -> bool:

@@ -1,5 +1,6 @@
 """Installs the patches, once a process, and applies them to what a survey found."""
 
+import itertools
 import os
 import threading
 from types import FunctionType
@@ -54,29 +55,44 @@ def route_kept(name: str, root: Any) -> None:
         for place in survey.early_bound:
             _swap(place, patching.replacement_for(place.value))
         stand_ins: dict[int, Any] = {}
-        states: dict[str, list[Any]] = {}
+        salts: dict[tuple[str, str], str] = {}
         for place in survey.generators:
             generator = generator_in(place.value)
             if generator is generators.GLOBALS["torch"]:
                 continue  # the kernels know it
             if id(generator) not in stand_ins:
                 # Generators that were seeded alike, say for an image and its mask, stay alike.
-                seen, state = states.setdefault(place.owner, []), generators.dump(generator)
-                if state not in seen:
-                    seen.append(state)
-                salt = f"{name}/{place.owner}/{seen.index(state)}"
-                stand_ins[id(generator)] = kept_generators.stand_in(generator, salt)
+                alike = place.owner, repr(generators.dump(generator))
+                if alike not in salts:
+                    numbered = (f"{name}/{place.owner}/{n}" for n in itertools.count())
+                    salts[alike] = next(salt for salt in numbered if salt not in survey.salts)
+                    survey.salts.add(salts[alike])
+                stand_ins[id(generator)] = kept_generators.stand_in(generator, salts[alike])
             routed = stand_ins[id(generator)]
             bound = generator is not place.value
             _swap(place, getattr(routed, place.value.__name__) if bound else routed)
 
 
 def _swap(place: Place, value: Any) -> None:
-    if not parts.assign(place.holder, place.key, value):
+    if parts.assign(place.holder, place.key, value):
+        return
+    outer = place.outer
+    if outer is not None and isinstance(place.holder, tuple):
+        # An earlier swap may have replaced this tuple already.
+        holder = _current(outer)
+        _swap(outer, parts.assemble(holder, {**parts.parts_of(holder), place.key: value}))
+    else:
         warn(
             f"the random generator at {place.path} cannot be routed to the sample, so its draws "
             "are not reproducible. Keep it in an attribute, or draw from aioloader.rng()"
         )
+
+
+def _current(place: Place) -> Any:
+    holder = place.holder
+    if place.outer is not None and isinstance(holder, tuple):
+        holder = _current(place.outer)
+    return parts.parts_of(holder)[place.key]
 
 
 def _after_fork() -> None:

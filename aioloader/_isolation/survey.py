@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aioloader._isolation import generators, handles, parts, patching
+from aioloader._isolation import generators, handles, parts, patching, roles
+from aioloader._isolation.global_draws import Routed
 from aioloader._isolation.kept_generators import Kept
-from aioloader._isolation.roles import LOCKS, Role, is_native_tokenizer, package_of, role_of
+from aioloader._isolation.roles import Role, is_native_tokenizer, package_of, role_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_TABLES = (*parts.MAPPINGS, list)
+_TINY_CONTAINER = 32
 _SMALL_CONTAINER = 256
 _SMALL_ARRAY_BYTES = 1 << 20
 _LONGEST_WATCHED = 4096
+_SAMPLED = 4
 _DEEPEST = 64
 _FOR_SHARING = re.compile("cache|memo|client|pool|session", re.IGNORECASE)
 
@@ -40,6 +44,8 @@ class Place(NamedTuple):
     path: str
     owner: str
     """The class of the nearest object that holds it."""
+    outer: "Place | None"
+    """Where `holder` is."""
 
 
 class _Context(NamedTuple):
@@ -48,6 +54,7 @@ class _Context(NamedTuple):
     scratch: bool
     """Small containers and arrays here may be per-call state."""
     depth: int = 0
+    place: Place | None = None
 
 
 class Survey:
@@ -57,8 +64,12 @@ class Survey:
         self.handles: dict[str, Any] = {}
         self.generators: list[Place] = []
         self.early_bound: list[Place] = []
+        self.salts: set[str] = set()
+        """Those of the generators that are routed already."""
         self.vacant: list[Place] = []
         """Shared containers with room in them, where a worker may later put a handle."""
+        self.small: list[Place] = []
+        """Shared containers that are cheap to copy for a worker that changes them."""
         self.modules: set[str] = set()
         self.classes: set[type] = set()
         self._shared = shared
@@ -78,6 +89,8 @@ class Survey:
         self._seen[id(value)] = value
         if handles.is_unsafe(value):
             self.handles[context.path] = value
+        elif kind is BuiltinMethodType and handles.is_unsafe(value.__self__):
+            self.handles[f"{context.path}.__self__"] = value.__self__
         elif kind in parts.MAPPINGS or kind in parts.SEQUENCES or issubclass(kind, tuple):
             self._visit_container(value, context)
         elif kind in parts.CALLABLES:
@@ -114,18 +127,34 @@ class Survey:
         kind = type(value)
         role = role_of(kind, package_of(context.owner))
         if role is Role.SHARED:
+            self._note_wrapped(value, context.path)
             return
         always = True
         if role is Role.HELPER and context.depth:
-            fields = parts.parts_of(value).values()
-            if any(issubclass(type(part), LOCKS) for part in fields):
-                return  # made to be shared between threads
+            fields = parts.parts_of(value)
+            if roles.has_lock(fields):
+                return
             if _FOR_SHARING.search(kind.__name__ + context.path.rpartition(".")[2]):
-                always = any(part is None for part in fields)  # room for a lazy handle
-        self.modules.add(kind.__module__)
-        self.classes.add(kind)
+                always = any(part is None for part in fields.values())  # room for a lazy handle
+        if kind not in self.classes:
+            self._visit_class(kind, context.path)
         scratch = role is Role.TRANSFORM or (role is Role.HELPER and context.scratch)
         self._visit_parts(value, context._replace(owner=kind, scratch=scratch), always)
+
+    def _visit_class(self, kind: type, path: str) -> None:
+        self.classes.add(kind)
+        for base in kind.__mro__:
+            self.modules.add(base.__module__)
+            for key, part in list(vars(base).items()) if roles.is_users(base.__module__) else ():
+                if type(part) in generators.KINDS or issubclass(type(part), Kept):
+                    self._is_random(
+                        Place(base, key, part, f"{path}.{key}", kind.__qualname__, None)
+                    )
+
+    def _note_wrapped(self, value: Any, path: str) -> None:
+        """A reader that stays shared is as unsafe as the handle in it."""
+        for key, handle in roles.wrapped_handles(value).items():
+            self.handles[f"{path}.{key}"] = handle
 
     def _visit_container(self, value: Any, context: _Context) -> None:
         mutable = not issubclass(type(value), tuple)
@@ -138,15 +167,18 @@ class Survey:
 
     def _worth_opening(self, container: Any, context: _Context, small: bool) -> bool:
         """Bulk data is judged by its first elements, so a walk costs the same at any size."""
-        if len(container) <= 32:
+        if len(container) <= _TINY_CONTAINER:
             return True
         values = container.values() if isinstance(container, dict) else container
-        for value in list(itertools.islice(values, _SMALL_CONTAINER if small else 4)):
+        first = list(itertools.islice(values, _SMALL_CONTAINER if small else _SAMPLED))
+        for number, value in enumerate(first):
             kind = type(value)
             if kind not in _ATOMS and (
-                handles.is_unsafe(value)
-                or kind in parts.CALLABLES
+                kind in parts.CALLABLES
                 or kind in generators.KINDS
+                or issubclass(kind, Kept)
+                or (number < _SAMPLED and roles.holds_handle(value))
+                or handles.is_unsafe(value)
                 or role_of(kind, package_of(context.owner)) in (Role.DATASET, Role.TRANSFORM)
                 or (small and role_of(kind, package_of(context.owner)) is Role.HELPER)
             ):
@@ -162,27 +194,34 @@ class Survey:
             if type(part) in _ATOMS:
                 continue
             path = f"{context.path}[{key!r}]" if keyed else f"{context.path}.{key}".rstrip(".")
-            place = Place(value, key, part, path, context.owner.__qualname__)
+            place = Place(value, key, part, path, context.owner.__qualname__, context.place)
             if self._is_random(place):
                 continue
             scratch = context.scratch and not _FOR_SHARING.search(str(key))
             if type(value) is FunctionType and self._is_bystander(part):
+                self._note_wrapped(part, path)
                 continue
-            if self._visit(part, _Context(path, context.owner, scratch, context.depth + 1)):
+            if self._visit(part, _Context(path, context.owner, scratch, context.depth + 1, place)):
                 self.nodes[id(value)] = node
-            elif _has_room(part) and id(value) in self.nodes and not parts.is_frozen(value):
-                self.vacant.append(place)
+            elif type(part) in _TABLES and id(value) in self.nodes and not parts.is_frozen(value):
+                if _has_room(part):
+                    self.vacant.append(place)
+                if len(part) <= _SMALL_CONTAINER:
+                    self.small.append(place)
 
     def _is_bystander(self, value: Any) -> bool:
         """A closure captures whatever is around it; its plain objects are left shared."""
         return id(value) not in self.nodes and role_of(type(value), "") is Role.HELPER
 
     def _is_random(self, place: Place) -> bool:
+        if type(place.value) is Routed:
+            return True
         if patching.replacement_for(place.value) is not None:
             self.early_bound.append(place)
             return True
         generator = generator_in(place.value)
-        if isinstance(generator, Kept):
+        if issubclass(type(generator), Kept):
+            self.salts.add(generator.salt)
             return True
         if type(generator) not in generators.KINDS or self._in_stream:
             return False
@@ -197,6 +236,7 @@ def generator_in(value: Any) -> Any:
 
 
 def _has_room(value: Any) -> bool:
-    if type(value) not in (*parts.MAPPINGS, list) or len(value) > _LONGEST_WATCHED:
+    if len(value) > _LONGEST_WATCHED:
         return False
-    return all(part is None for part in (value.values() if isinstance(value, dict) else value))
+    empty = [part is None for part in (value.values() if isinstance(value, dict) else value)]
+    return all(empty) or (isinstance(value, dict) and len(value) <= _TINY_CONTAINER and any(empty))

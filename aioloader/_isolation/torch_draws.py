@@ -10,11 +10,12 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.utils import _python_dispatch
 
 from aioloader._errors import warn
 from aioloader._isolation import generators
@@ -41,7 +42,8 @@ RANDOM_OPS = (
     "rrelu_with_noise_",
     "uniform_",
 )
-_KEY_NAME = "CustomRNGKeyId"
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+"""Not a backend's key: under one of those, ops would run their generic kernels, not the CPU's."""
 _C: Any = torch._C
 
 kept: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
@@ -61,6 +63,7 @@ def install() -> None:
         _register(key)
         _key = key
         _verify()
+        redirect(_python_dispatch._push_mode, _push_mode)
     except Exception as error:
         _key = None
         warn(
@@ -90,6 +93,10 @@ def _register(key: Any) -> None:
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend((others, aten))
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    # Operators such as torch.cond dispatch in Python, and know nothing of that fallback.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for operator in list(torch._ops._higher_order_ops.values()):
+        operator.fallthrough(key)
     for name in RANDOM_OPS:
         for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
             arguments = [argument.name for argument in schema.arguments]
@@ -112,7 +119,8 @@ def _kernel(name: str, overload: str, place: int, key: Any) -> Callable[..., Any
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         scope = routing()
-        if scope is not None and keys.has(cpu):
+        # A dispatch mode, such as a tracer, sees the call as it was made.
+        if scope is not None and keys.has(cpu) and not _C._len_torch_dispatch_stack():
             given = args[place] if place < len(args) else kwargs.get("generator")
             if given is None or given._cdata == default:
                 given = scope.generator("torch")
@@ -139,6 +147,19 @@ def _verify() -> None:
     if not torch.equal(drawn, torch.rand(2, device="cpu", generator=scope.create("torch", ""))):
         torch.default_generator.set_state(before)
         raise RuntimeError("a test draw missed the sample's generator")
+
+
+def _push_mode(original: Any, mode: Any) -> None:
+    """torch masks the key while a dispatch mode runs an op, as in a compiled graph's first call."""
+    tracer = getattr(mode, "_mode_key", None) is not None
+    if routing() is not None and not tracer and "__torch_dispatch__" not in vars(mode):
+        mode.__torch_dispatch__ = MethodType(_unmasked, mode)
+    original(mode)
+
+
+def _unmasked(mode: Any, *args: Any, **kwargs: Any) -> Any:
+    with _C._SetExcludeDispatchKeyGuard(_key, False):
+        return type(mode).__torch_dispatch__(mode, *args, **kwargs)
 
 
 async def _to_thread(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
