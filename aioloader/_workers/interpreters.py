@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import io
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 try:
@@ -71,6 +72,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._kept.index(value)
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name
         if isinstance(value, ModuleType):
             name = value.__name__
         elif isinstance(value, Routed):
