@@ -90,6 +90,12 @@ class PreparedLoader(DataLoader[Any]):
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "loader" in vars(self) and name in vars(self.loader) and not name.startswith("_"):
+            setattr(self.loader, name, value)
+        else:
+            super().__setattr__(name, value)
+
     @property  # type: ignore[misc]
     def multiprocessing_context(self) -> NoReturn:
         """Only code that is rebuilding this as a DataLoader reads it."""

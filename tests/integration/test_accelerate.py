@@ -45,6 +45,12 @@ def test_arguments_are_kept_and_nothing_forks(accelerator, kind):
     assert len(forks) == before
 
 
+def test_setting_an_argument_reaches_the_loader(accelerator):
+    loader = prepare(accelerator, AioLoader(range(3)))
+    loader.transform = lambda i: -i
+    assert flat(loader) == [0, -1, -2]
+
+
 async def test_async_for(accelerator):
     loader = prepare(accelerator, AioLoader(Indices(5), 2))
     ends = [(b.tolist(), accelerator.gradient_state.end_of_dataloader) async for b in loader]

@@ -86,7 +86,8 @@ if __name__ == "__main__":
         "default": fit(shuffled(), resume="default/step=4.ckpt", **ddp),
         "seed": fit(shuffled(seed=5), resume="seed/step=4.ckpt", **ddp),
     }
-    stream = fit(AioLoader(AsyncStream(8), 2, shard=True), **ddp)["epochs"]
+    split = AioLoader(AsyncStream(8), 2, shard=True)
+    stream = fit(split, use_distributed_sampler=False, **ddp)["epochs"]
     model, trainer = Recorder(), make_trainer(**ddp)
     trainer.validate(model, AioLoader(Indices(8), 2, transform=lambda i: -i), verbose=False)
     predicted = trainer.predict(model, AioLoader(Indices(7), 2, transform=lambda i: -i))
