@@ -143,10 +143,24 @@ def _close_unshared(candidates: parts.Parts) -> None:
     """Close the handles that nothing but `candidates` refers to."""
     candidates[_close_unshared] = object()
     alone = sys.getrefcount(candidates[_close_unshared])
-    for key in candidates:
-        if handles.is_unsafe(candidates[key]) and sys.getrefcount(candidates[key]) == alone:
+    own = {key: _self_references(type(candidates[key])) for key in candidates}
+    for key in sorted(own, key=own.__getitem__):  # cursors first, as they hold their connection
+        others = sys.getrefcount(candidates[key]) - alone - own[key]
+        if handles.is_unsafe(candidates[key]) and others <= 0:
             with contextlib.suppress(Exception):
                 candidates[key].close()
+        del candidates[key]
+
+
+@cached
+def _self_references(kind: type) -> int:
+    """A sqlite3 connection is held by its own statement cache."""
+    if ("sqlite3", "Connection") not in handles.names_of(kind):
+        return 0
+    fresh = [sys.modules["sqlite3"].connect(":memory:"), object()]
+    count = sys.getrefcount(fresh[0]) - sys.getrefcount(fresh[1])
+    fresh[0].close()
+    return count
 
 
 def _disarm(twin: Any) -> None:
