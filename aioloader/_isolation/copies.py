@@ -157,7 +157,7 @@ def _self_references(kind: type) -> int:
     """A sqlite3 connection is held by its own statement cache."""
     if ("sqlite3", "Connection") not in handles.names_of(kind):
         return 0
-    fresh = [sys.modules["sqlite3"].connect(":memory:"), object()]
+    fresh: list[Any] = [sys.modules["sqlite3"].connect(":memory:"), object()]
     count = sys.getrefcount(fresh[0]) - sys.getrefcount(fresh[1])
     fresh[0].close()
     return count
