@@ -126,12 +126,24 @@ def test_grpc_channel_and_boto3_client_made_before_fit(s3_endpoint):
     assert len(forks) == before
 
 
-@pytest.mark.parametrize("step", [2, 6, 8])
+@pytest.mark.parametrize("step", [2, 8, 12])
 def test_fabric_saves_and_loads_the_loader(tmp_path, step):
     fabric = lightning.Fabric(accelerator="cpu", devices=1)
     resumed, expected = resume_in_fabric(fabric, tmp_path / "state.ckpt", step)
     assert resumed == expected
     assert len(resumed) == 72 - 4 * step
+
+
+def test_fabric_resumed_at_the_end_of_epoch_0_has_an_empty_pass_first(tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)
+    loader = shuffled(seed=5)
+    batches = iter(fabric.setup_dataloaders(loader))
+    for _ in range(6):
+        next(batches)
+    again = shuffled(seed=5)
+    again.load_state_dict(loader.state_dict())
+    resumed = fabric.setup_dataloaders(again)
+    assert [flat(resumed), flat(resumed)] == [[], flat(loader)]
 
 
 def test_fabric_resumes_on_two_ranks(ranks):
