@@ -19,7 +19,7 @@ from aioloader._workers import threads
 from aioloader._workers.loop import call_soon
 
 _LONGEST_BLOCK = 0.5
-"""On Windows, Ctrl-C does not interrupt a blocked wait."""
+"""Ctrl-C does not interrupt a blocked wait on Windows, nor an idle loop in Jupyter."""
 
 
 class _Handle:
@@ -100,7 +100,7 @@ class AsyncIterator(_Handle):
             while (value := work.poll(bell.ring, loop)) is Signal.WAIT:
                 if (left := deadline - monotonic()) <= 0:
                     raise self._timed_out()
-                await bell.wait(left)
+                await bell.wait(min(left, _LONGEST_BLOCK))
         except BaseException:
             work.end_wait()
             raise

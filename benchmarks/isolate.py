@@ -3,6 +3,7 @@
 The parent only imports. It must never run a torch op: OpenMP's pool does not survive a fork.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -50,6 +51,7 @@ def in_child(function: Callable[[], T], timeout: float = 120) -> T:
 def _answer(function: Callable[[], object], parent: Connection) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        _own_memory()
         try:
             parent.send((True, function()))
         except Exception as error:
@@ -58,6 +60,16 @@ def _answer(function: Callable[[], object], parent: Connection) -> NoReturn:
         parent.poll(None)  # Stay until killed, so that the parent can still find our workers.
     finally:
         os._exit(1)
+
+
+def _own_memory() -> None:
+    """Copy the parent's heap now. A real program does not pay a page fault for each object."""
+    populate_write = 23  # MADV_POPULATE_WRITE
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    for region in psutil.Process().memory_maps(grouped=False):
+        if region.perms == "rw-p" and region.anonymous > region.size / 4:
+            madvise(int(region.addr.partition("-")[0], 16), region.size, populate_write)
 
 
 def _end_group(pid: int) -> None:

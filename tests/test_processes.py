@@ -91,10 +91,11 @@ def test_a_used_loader_works_in_a_child_that_the_user_forks(tmp_path):
 
 
 PROGRAM = """
-    import asyncio, sys, threading, time, torch
+    import asyncio, signal, sys, threading, torch
     from aioloader import AioLoader
     from tests.support import AsyncNumbers, Numbers
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     case, how = sys.argv[1:]
     said = threading.Lock()
 

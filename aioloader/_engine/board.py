@@ -144,7 +144,7 @@ class Board:
                 return None
             following = None
             if job is not None and outcome is not None and not job.void:
-                following = self.finish(job, outcome, hand.collates)
+                following = self.finish(job, outcome, hand)
             if hand.retired:
                 return None
             hand.arrive()
@@ -167,8 +167,8 @@ class Board:
             self.rouse()
             self.rouse = None
 
-    def finish(self, job: Job, outcome: Outcome, collates: bool = False) -> Job | None:
-        """Return a collate job if the caller `collates` and should go straight on to it."""
+    def finish(self, job: Job, outcome: Outcome, hand: Hand | None = None) -> Job | None:
+        """Return a collate job if `hand` should go straight on to it."""
         self._release(job)
         self._measure(job, outcome)
         batch, twin = job.batch, job.twin
@@ -182,7 +182,7 @@ class Board:
         collate = self.ledger.settle(job, outcome)
         if batch.ready:
             self._became_ready(batch)
-        elif collate is not None and collates:
+        elif collate is not None and hand is not None and hand.collates(batch):
             collate.lane, collate.queued = job.lane, False
             return collate
         elif collate is not None:
@@ -214,7 +214,8 @@ class Board:
         seconds = outcome.ended - job.began
         failed = outcome.error is not None
         count = (len(outcome.values) + failed if step.divisible else len(batch.indices)) or 1
-        meters.stages[step.stage].record(1 if step is Step.COLLATE else count, seconds, lane.limit)
+        limit = 1 if lane.on_loop and step is Step.COLLATE else lane.limit
+        meters.stages[step.stage].record(1 if step is Step.COLLATE else count, seconds, limit)
         lane.finished += 1
         if step.divisible and lane.chunk_seconds and not failed:
             cost = (seconds if outcome.computed is None else outcome.computed) / count

@@ -11,7 +11,7 @@ from typing import Any
 
 from aioloader._engine.board import Board
 from aioloader._engine.steps import Steps
-from aioloader._engine.work import Hand, Job, Lane
+from aioloader._engine.work import Batch, Hand, Job, Lane
 from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.kits import Kit
@@ -23,13 +23,19 @@ _LONGEST_TURN = 0.002
 
 
 class TaskHand(Hand):
-    def __init__(self, number: int, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(f"task {number}", [lane], collates=False)
+    def __init__(
+        self, number: int, lane: Lane, loop: asyncio.AbstractEventLoop, steps: Steps
+    ) -> None:
+        super().__init__(f"task {number}", [lane])
         self.loop = loop
         self.task: asyncio.Task[None] | None = None
         self.fetch: Coroutine[Any, Any, Any] | None = None
         self.bell: asyncio.Future[None] | None = None
         self.closing = False
+        self._steps = steps
+
+    def collates(self, batch: Batch) -> bool:
+        return self._steps.collates_lightly(batch)
 
     def give_up(self, job: Job, stuck: bool) -> None:
         self.retired = True
@@ -134,7 +140,7 @@ class LoopStaff:
             while not (board.stopped or board.fatal) and board.startable(lane):
                 if not self._idle:
                     self._hired += 1
-                    self._idle.append(TaskHand(self._hired, lane, self.loop))
+                    self._idle.append(TaskHand(self._hired, lane, self.loop, self._steps))
                 started.append(self._idle.pop())
                 board.start(lane.take(), started[-1])
             self._summoned = bool(board.fatal)

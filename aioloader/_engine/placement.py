@@ -24,6 +24,10 @@ class Placement:
             self._stream = torch.cuda.Stream(self._device)
             self._index = self._device.index
 
+    @property
+    def active(self) -> bool:
+        return self._pin or self._device is not None
+
     def send(self, batch: Any) -> Any:
         if self._index is not None:
             _set_accelerator(self._index)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -53,7 +53,7 @@ class ConsumerHand(Hand):
     """The iterating thread, for `num_workers=0` and for handles that accept no other."""
 
     def __init__(self, board: Board, lanes: list[Lane]) -> None:
-        super().__init__("consumer thread", lanes, collates=True)
+        super().__init__("consumer thread", lanes)
         self._board = board
         self._resting = False
 
@@ -187,7 +187,7 @@ class Run:
                 )
             loop = private.loop
         self._tasks = LoopStaff(self.board, self.steps, lane, self._kit, loop)
-        lane.summon = self._tasks.summon
+        lane.summon, lane.on_loop = self._tasks.summon, True
         if private is not None:
             self._tasks.on_end = private.extend()
         self._tasks.start(self._spec.shape.contexts, self._resources.holder, private is None)
@@ -238,7 +238,7 @@ class Run:
                 thread_state.default_modes(),
             ):
                 while job is not None:
-                    outcome = self.steps.perform(job, self._kit, lambda future: future.result())
+                    outcome = self.steps.perform(job, self._kit, Future.result)
                     if isinstance(outcome.error, KeyboardInterrupt):
                         raise outcome.error
                     job = board.exchange(hand, outcome) if not board.fatal else None

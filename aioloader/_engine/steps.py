@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from time import perf_counter, thread_time
 from types import CoroutineType
 from typing import Any
@@ -55,9 +56,16 @@ class Steps:
         outcome.ended, outcome.cpu = perf_counter(), thread_time() - cpu
         return outcome
 
+    def collates_lightly(self, batch: Batch) -> bool:
+        """Whether collating `batch` costs less than passing it, and the GIL, to another thread."""
+        size = (self._board.sample_bytes or LARGE_BYTES) * len(batch.indices)
+        return self._collator is not None and size < LARGE_BYTES and not self.placement.active
+
     async def perform_async(self, job: Job, kit: Kit) -> Outcome:
         batch = job.batch
         try:
+            if job.step is Step.COLLATE:
+                return self.perform(job, kit, Future.result)
             if job.step is Step.READ:
                 values = await self.readers[0].aread(kit, batch)
             elif job.step is Step.FETCH_BATCH:

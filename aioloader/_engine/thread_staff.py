@@ -24,7 +24,7 @@ MOST_ABANDONED = 64
 
 class ThreadHand(Hand):
     def __init__(self, staff: "ThreadStaff", id: int, lanes: Sequence[Lane]) -> None:
-        super().__init__(f"worker {id}", lanes, collates=True)
+        super().__init__(f"worker {id}", lanes)
         self.id = id
         self.bell: SimpleQueue[None] = SimpleQueue()
         self.thread: Thread | None = None

@@ -85,7 +85,8 @@ class Width:
         """Apply what only holds for threads. Return True if that settles the width."""
         assert self.cores is not None
         self.computing = window.cpu > 0.75 * base
-        if window.pressed and window.cores_used < 0.4 and self.limit < self.opening:
+        idle = window.cores_used < 0.4 and window.latency > _CHEAP_SECONDS
+        if window.pressed and idle and self.limit < self.opening:
             self.base, self.computing = window.latency, False
             self._set(self.opening)
         elif self.gil and window.cpu < _CHEAP_SECONDS and window.latency < 4 * window.cpu:

@@ -91,12 +91,15 @@ class Outcome:
 class Hand:
     """Something that runs jobs: a thread, a task or the consumer."""
 
-    def __init__(self, name: str, lanes: Sequence["Lane"], collates: bool) -> None:
+    def __init__(self, name: str, lanes: Sequence["Lane"]) -> None:
         self.name = name
         self.lanes = lanes
-        self.collates = collates
         self.job: Job | None = None
         self.retired = False
+
+    def collates(self, batch: Batch) -> bool:
+        """Whether this hand should collate a batch whose last sample it has finished."""
+        return True
 
     def arrive(self) -> None:
         """Called under the lock when the hand asks for a job."""
@@ -155,6 +158,7 @@ class Lane:
         """The consumer may use what its jobs use, so it is not released while one runs."""
         self.unused = False
         self.on_consumer = False
+        self.on_loop = False
         self.local = False
         """Its jobs run Python code on this interpreter's worker threads."""
         self.summon: Callable[[Lane], None] = lambda lane: None

@@ -55,7 +55,7 @@ def rebind(again: Iterable[str] = ()) -> None:
     names = (modules.keys() - _scanned).union(again)
     for name in names:
         module = modules.get(name)
-        if not issubclass(type(module), ModuleType):
+        if not issubclass(type(module), ModuleType) or not _may_bind(name):
             continue
         namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
         if not targets.isdisjoint(map(id, list(namespace.values()))):
@@ -63,3 +63,10 @@ def rebind(again: Iterable[str] = ()) -> None:
                 if id(value) in targets:
                     namespace[key] = replacement_for(value)
     _scanned.update(names)
+
+
+def _may_bind(name: str) -> bool:
+    """Most loaded modules are Python's and torch's own, and none of those augments a sample."""
+    package = name.partition(".")[0]
+    foundation = package in sys.stdlib_module_names or package in ("numpy", "sympy", "torch")
+    return not foundation or name == "random" or name.startswith("numpy.random")

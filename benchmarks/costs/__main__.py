@@ -12,7 +12,7 @@ from typing import Any
 from .. import publish
 from ..fixtures import Fixtures
 from ..isolate import ChildFailed
-from . import Line, memory, objects, randomness, startup
+from . import Line, counters, interrupt, memory, objects, randomness, startup
 
 ROWS: dict[str, Callable[[Fixtures], Iterator[Line]]] = {
     "first-batch": startup.first_batch,
@@ -21,6 +21,8 @@ ROWS: dict[str, Callable[[Fixtures], Iterator[Line]]] = {
     "paths": memory.paths,
     "rng-jpeg": randomness.jpeg,
     "rng-idle": randomness.idle,
+    "statistics": counters.counters,
+    "ctrl-c": interrupt.ctrl_c,
     "objects": objects.object_folder,
 }
 
