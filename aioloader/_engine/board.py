@@ -217,6 +217,7 @@ class Board:
         limit = 1 if lane.on_loop and step is Step.COLLATE else lane.limit
         meters.stages[step.stage].record(1 if step is Step.COLLATE else count, seconds, limit)
         lane.finished += 1
+        lane.cpu += outcome.cpu
         if step.divisible and lane.chunk_seconds and not failed:
             cost = (seconds if outcome.computed is None else outcome.computed) / count
             lane.tuned.cost = cost = (cost + (lane.tuned.cost or cost)) / 2

@@ -1,6 +1,7 @@
 """`default_collate`'s results, made faster. torch still walks the containers."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ _STOCK: dict[Any, Callable[..., Any]] = {
     float: stock.collate_float_fn,
     int: stock.collate_int_fn,
 }
+_ARRAY_TRAITS = (type, *map(operator.attrgetter, ("dtype", "shape", "strides")))
 
 
 def is_default(collate_fn: Any) -> bool:
@@ -65,19 +67,22 @@ def _tensors(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest:
 
 def _arrays(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest: Any) -> Any:
     first = column[0]
-    dtype, shape, strides = first.dtype, first.shape, first.strides
-    usual = is_numeric(dtype) and first.flags.c_contiguous and min(strides, default=0) >= 0
-    if not usual or set(map(type, column)) != {np.ndarray}:
-        return stock.collate_numpy_array_fn(column, **rest)
-    if {(array.dtype, array.shape, array.strides) for array in column} != {(dtype, shape, strides)}:
+    dtype, shape = first.dtype, first.shape
+    usual = is_numeric(dtype) and first.flags.c_contiguous and min(first.strides, default=0) >= 0
+    usual = usual and type(first) is np.ndarray and first.ndim
+    if not (usual and all(_alike(column, trait) for trait in _ARRAY_TRAITS)):
         return stock.collate_numpy_array_fn(column, **rest)
     if first.nbytes * len(column) < LARGE_BYTES:
-        return torch.from_numpy(np.array(column))
+        return torch.from_numpy(np.concatenate(column).reshape(len(column), *shape))
     if rows is not None and (stacked := rows.stacked(column)) is not None:
         return stacked
     out = buffers.empty((len(column), *shape), torch.from_numpy(np.empty(0, dtype)).dtype)
     np.stack(column, out=out.numpy())
     return out
+
+
+def _alike(column: Sequence[Any], trait: Callable[[Any], Any]) -> bool:
+    return operator.countOf(map(trait, column), trait(column[0])) == len(column)
 
 
 def _numbers(kind: type, dtype: type, column: Sequence[Any], **rest: Any) -> Any:

@@ -28,6 +28,7 @@ class Governor:
         self._gil = gil_enabled()
         self._finished = dict.fromkeys(board.lanes, 0)
         self._was_running = dict.fromkeys(board.lanes, False)
+        self._cpu: dict[Lane, float] = {}
         self._hedge_after, self._hedge_review = math.inf, 0.0
         self.step_needs_gil = True
         """Written by the consumer."""
@@ -120,16 +121,13 @@ class Governor:
         board, lookahead = self._board, self._lookahead
         starved = board.hungry and board.waiting_since is not None and board.waiting_since <= last
         working = [lane for lane in board.lanes if lane.running and self._was_running[lane]]
-        suspects = [lane for lane in working if lane.local]
-        if starved and suspects and self._gil:
-            lane = max(suspects, key=lambda lane: (lane.tuned.gil.bound, _cpu_share(lane)))
-            if lane.tuned.gil.bound or _may_hold_gil(lane):
-                lane.tuned.gil.probe(now, delay, cores_used, sys.getswitchinterval())
+        if self._gil:
+            self._probe_gil(now, now - last, delay, cores_used, working if starved else [])
         for lane in board.lanes:
             full = lane in working and lane.running >= lane.limit and lane.peek() is not None
             if starved and full and lane.finished == self._finished[lane] and cores_used < 0.4:
                 self._unstall(lane, now)
-            self._judge(lane, now, cores_used)
+            self._judge(lane, now)
             self._apply(lane, now)
             self._finished[lane], self._was_running[lane] = lane.finished, lane.running > 0
         board.meters.gil_bound = any(lane.tuned.gil.bound for lane in board.lanes)
@@ -143,13 +141,26 @@ class Governor:
         if board.hungry and not lookahead.exhausted and len(board.window) < lookahead.depth():
             board.deferred.append(board.ring)  # only the consumer may read the sampler
 
+    def _probe_gil(
+        self, now: float, seconds: float, delay: float, cores_used: float, alone: list[Lane]
+    ) -> None:
+        """Blame a late wake on the lane that used the CPU, or that ran while the consumer waited."""
+        lanes = [lane for lane in self._board.lanes if lane.local]
+        used = {lane: (lane.cpu - self._cpu.get(lane, 0.0)) / seconds for lane in lanes}
+        self._cpu = {lane: lane.cpu for lane in lanes}
+        suspects = [lane for lane in lanes if lane in alone or used[lane] > 0.6]
+        if suspects:
+            lane = max(suspects, key=lambda lane: (lane.tuned.gil.bound, used[lane]))
+            if lane.tuned.gil.bound or _may_hold_gil(lane):
+                lane.tuned.gil.probe(now, delay, cores_used, sys.getswitchinterval())
+
     def _unstall(self, lane: Lane, now: float) -> None:
         if lane.tuned.gil.bound:
             lane.tuned.gil.refute(now)
         if lane.tuned.width is not None:
             lane.tuned.width.stall()
 
-    def _judge(self, lane: Lane, now: float, cores_used: float) -> None:
+    def _judge(self, lane: Lane, now: float) -> None:
         board, tally, width = self._board, lane.tally, lane.tuned.width
         assert tally is not None
         seconds = now - tally.since
@@ -168,7 +179,7 @@ class Governor:
                 seconds=seconds,
                 latency=latency,
                 cpu=tally.cpu / samples,
-                cores_used=tally.cpu / seconds if width.cores else cores_used,
+                cores_used=tally.cpu / seconds,
                 pressed=full and waited - tally.waited > 0.02 * seconds,
                 retried=tally.retried / (tally.retried + tally.samples or 1),
             )
@@ -183,11 +194,6 @@ class Governor:
             lane.tally = Tally(now, waited)
         harmful = tuned.gil.bound and self.step_needs_gil
         lane.gated = lane.exclusive or lane.on_consumer or harmful
-
-
-def _cpu_share(lane: Lane) -> float:
-    tally = lane.tally
-    return tally.cpu / tally.busy if tally is not None and tally.busy else 0.0
 
 
 def _may_hold_gil(lane: Lane) -> bool:

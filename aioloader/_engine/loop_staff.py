@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import traceback
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
@@ -65,7 +65,8 @@ class LoopStaff:
         self._borrowed = False
         self._hands: dict[asyncio.Task[None], TaskHand] = {}
         self._idle: list[TaskHand] = []
-        self._hired = 0
+        self._hired = self._fetches = 0
+        self._cpu = 0.0
         self._summoned = True  # until the dataset has been entered
         self._supervisor: asyncio.Task[None] | None = None
         self._turn: float | None = None
@@ -93,6 +94,7 @@ class LoopStaff:
 
     async def _supervise(self, contexts: Sequence[Any], holder: stays.Holder) -> None:
         with contextlib.ExitStack() as held:
+            self._cpu = thread_time()
             held.enter_context(torch_draws.switched_on())
             if not self._borrowed:
                 held.enter_context(thread_state.single_threaded())
@@ -174,6 +176,7 @@ class LoopStaff:
                         self._close_down()
                     outcome.error = None  # its traceback leads back to this frame
                     return
+                outcome.cpu = self._cpu_used()
                 board.exchange(hand, outcome)
                 del outcome
                 if hand.job is not None and self._turn_is_over(turn):
@@ -185,6 +188,14 @@ class LoopStaff:
             for reader in self._steps.readers:
                 with contextlib.suppress(Exception):
                     await reader.aclose()
+
+    def _cpu_used(self) -> float:
+        """The loop thread's CPU time since it was last read, which is every few fetches."""
+        self._fetches += 1
+        if self._fetches % 8:
+            return 0.0
+        before, self._cpu = self._cpu, thread_time()
+        return self._cpu - before
 
     def _turn_is_over(self, turn_before: float | None) -> bool:
         """Whether fetches have run for too long since the loop last had control."""

@@ -171,7 +171,6 @@ class Run:
             fixed = options.num_workers if layout.on_threads else 0
             for id in range(fixed or max(layout.reserved, len(self._crew.workers))):
                 self._staff.hire(id, gates_delivery=options.worker_init_fn is not None)
-        self.top_up(most=1)
         if self.governor is not None:
             self.governor.thread.owner = self._resources.holder
             self.governor.thread.start()
@@ -192,9 +191,9 @@ class Run:
             self._tasks.on_end = private.extend()
         self._tasks.start(self._spec.shape.contexts, self._resources.holder, private is None)
 
-    def top_up(self, most: int | None = None) -> None:
+    def top_up(self) -> None:
         board, lookahead = self.board, self._lookahead
-        while not lookahead.exhausted and len(board.window) < (most or lookahead.depth()):
+        while not lookahead.exhausted and len(board.window) < lookahead.depth():
             planned = self.feed.next(self._planned)
             if planned is None:
                 lookahead.exhausted = True

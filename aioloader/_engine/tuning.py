@@ -9,6 +9,10 @@ from aioloader._stats.meters import percentile
 
 _HEADROOM = 2.0
 """A width settles where latency is this many times the unloaded latency."""
+_TIGHT_HEADROOM = 1.35
+_BUSY = 0.7
+_ONE_CORE = 1.35
+"""Threads that take turns with the GIL use up to this many cores, system calls included."""
 _OVERLOADED = 2.6
 _THROTTLED = 0.15
 _CHEAP_SECONDS = 50e-6
@@ -77,9 +81,28 @@ class Width:
         self.overloads = self.overloads + 1 if inflation > _OVERLOADED else 0
         if self.overloads > 1 or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
             self._descend(window.latency)
+        elif window.cores_used > _BUSY and not self.overloads:
+            self._trim(window, base)
         elif window.pressed and inflation < 0.9 * _HEADROOM:
-            useful = 1.5 * self.cores * base / window.cpu if self.cores and window.cpu else math.inf
-            self._set(max(self.limit, min(self.limit * _HEADROOM / max(inflation, 1), useful)))
+            to_a_core = 1.1 / max(window.cores_used, 1e-9)
+            self._grow(min(4 if inflation < 1.2 else _HEADROOM / inflation, to_a_core), window, base)
+
+    def _trim(self, window: Window, base: float) -> None:
+        """Near the CPU's limit, each job too many slows the others down."""
+        inflation = max(window.latency / base, 1)
+        factor = _TIGHT_HEADROOM / inflation
+        if factor < 0.85:
+            self._set(max(self.limit * math.sqrt(factor), min(self.limit, self.cores or 1)))
+        elif factor > 1 and window.pressed:
+            if self.gil and window.cores_used < _ONE_CORE:
+                factor = min(factor if inflation > 1.2 else 2, max(1.05, 1.15 / window.cores_used))
+            elif inflation < 1.05:
+                factor = _HEADROOM
+            self._grow(factor, window, base)
+
+    def _grow(self, factor: float, window: Window, base: float) -> None:
+        useful = (1.4 * self.cores if self.cores else 1.1) * base / max(window.cpu, 1e-9)
+        self._set(max(self.limit, min(self.limit * factor, useful)))
 
     def _fit_threads(self, window: Window, base: float, first: bool) -> bool:
         """Apply what only holds for threads. Return True if that settles the width."""
@@ -131,8 +154,9 @@ class GilWatch:
 
     def probe(self, now: float, delay: float, cores_used: float, switch_interval: float) -> None:
         """`delay` was measured while the lane worked and the consumer only waited."""
-        held = delay > 0.4 * switch_interval and 0.5 < cores_used < 1.35
-        self.evidence = max(0, min(self.evidence + (1 if held else -1), 6))
+        held = delay > 0.4 * switch_interval and 0.5 < cores_used < _ONE_CORE
+        weight = 3 if delay > 4 * switch_interval else 1  # a starved prober gets few chances
+        self.evidence = max(0, min(self.evidence + (weight if held else -1), 6))
         if self.evidence >= 3 and now >= self.rest_until:
             self.bound = True
         elif self.evidence == 0:

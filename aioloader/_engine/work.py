@@ -152,6 +152,7 @@ class Lane:
         self.chunk = 1
         self.running = 0
         self.finished = 0
+        self.cpu = 0.0
         self.gated = False
         """Its jobs start only while the consumer waits."""
         self.exclusive = False

@@ -26,9 +26,8 @@ class World:
             rate = self.rate(width.limit)
             latency = width.limit / rate * self.noise.uniform(0.93, 1.07)
             length = max(0.03, 1.5 * latency)
-            cpu = self.cpu if width.cores else 0.0
             retried = max(0.0, 1 - self.refuses / width.limit)
-            width.observe(Window(length, latency, cpu, rate * self.cpu, pressed, retried))
+            width.observe(Window(length, latency, self.cpu, rate * self.cpu, pressed, retried))
             seconds -= length
         return self.rate(width.limit) / self.rate(width.most)
 
