@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 
 from aioloader._engine.ledger import Ledger
-from aioloader._engine.tuning import chunk_size
-from aioloader._engine.work import Batch, Hand, Job, Lane, Outcome, Step
+from aioloader._engine.measuring import measure
+from aioloader._engine.work import Batch, Hand, Job, Lane, Outcome
 from aioloader._options import Options
 from aioloader._stats.meters import Meters, Span
 
@@ -129,7 +129,7 @@ class Board:
     # The workers' side
 
     def startable(self, lane: Lane) -> bool:
-        if lane.running >= lane.limit or (lane.gated and not self.hungry):
+        if lane.running + lane.flying >= lane.limit or (lane.gated and not self.hungry):
             return False
         job = lane.peek()
         if job is None:
@@ -169,8 +169,9 @@ class Board:
 
     def finish(self, job: Job, outcome: Outcome, hand: Hand | None = None) -> Job | None:
         """Return a collate job if `hand` should go straight on to it."""
-        self._release(job)
-        self._measure(job, outcome)
+        self.release(job)
+        if size := measure(job, outcome, self.meters):
+            self.sample_bytes = max(size, 0.95 * (self.sample_bytes or 0))
         batch, twin = job.batch, job.twin
         if twin is not None and not twin.void:
             if outcome.error is not None:
@@ -193,12 +194,12 @@ class Board:
         job.void, job.twin = True, None
         if job.hand is not None:
             job.hand.give_up(job, stuck)
-        self._release(job)
+        self.release(job)
 
-    def _release(self, job: Job) -> None:
+    def release(self, job: Job) -> None:
         if job in self.running:
             self.running.remove(job)
-            job.lane.running -= 1
+            job.lane.running -= job.weight
 
     def _became_ready(self, batch: Batch) -> None:
         meters = self.meters
@@ -208,41 +209,6 @@ class Board:
         meters.peak_bytes = max(meters.peak_bytes, meters.buffered_bytes)
         if self.hungry and self._deliverable() is not None:
             self.hungry = False
-
-    def _measure(self, job: Job, outcome: Outcome) -> None:
-        lane, step, batch, meters = job.lane, job.step, job.batch, self.meters
-        seconds = outcome.ended - job.began
-        failed = outcome.error is not None
-        count = (len(outcome.values) + failed if step.divisible else len(batch.indices)) or 1
-        limit = 1 if lane.on_loop and step is Step.COLLATE else lane.limit
-        meters.stages[step.stage].record(1 if step is Step.COLLATE else count, seconds, limit)
-        lane.finished += 1
-        lane.cpu += outcome.cpu
-        if step.divisible and lane.chunk_seconds and not failed:
-            cost = (seconds if outcome.computed is None else outcome.computed) / count
-            lane.tuned.cost = cost = (cost + (lane.tuned.cost or cost)) / 2
-            lane.chunk = chunk_size(cost, lane.chunk_seconds)
-        if step.divisible and len(job.slots) == 1 and seconds > meters.slow_from:
-            outcome.slow = ((seconds, job.slots[0]),)
-        for took, slot in outcome.slow:
-            meters.note_slow(took, batch.positions[slot], batch.indices[slot])
-        if outcome.bytes:
-            size = outcome.bytes / count if step in (Step.COLLATE, Step.GATHER) else outcome.bytes
-            self.sample_bytes = max(size, 0.95 * (self.sample_bytes or 0))
-        if (tally := lane.tally) is not None:
-            tally.busy += seconds
-            tally.cpu += outcome.cpu
-            if not job.queued:
-                tally.collating += seconds
-            elif not failed:
-                tally.samples += count
-                if job.began >= lane.changed:
-                    tally.jobs.append((seconds, count))
-        if meters.spans is not None and job.hand is not None:
-            indices = batch.indices
-            if step.divisible:
-                indices = [indices[slot] for slot in job.slots[:count]]
-            meters.spans.append(Span(step.stage, job.hand.name, job.began, outcome.ended, indices))
 
 
 def _nobody(lane: Lane) -> None:

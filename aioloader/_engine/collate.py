@@ -19,7 +19,7 @@ _STOCK: dict[Any, Callable[..., Any]] = {
     float: stock.collate_float_fn,
     int: stock.collate_int_fn,
 }
-_ARRAY_TRAITS = (type, *map(operator.attrgetter, ("dtype", "shape", "strides")))
+_ARRAY_TRAITS: tuple[Any, ...] = (type, *map(operator.attrgetter, ("dtype", "shape", "strides")))
 
 
 def is_default(collate_fn: Any) -> bool:

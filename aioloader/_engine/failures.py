@@ -5,7 +5,7 @@ import traceback
 from collections import Counter
 
 from aioloader._engine.board import Board
-from aioloader._engine.work import Batch
+from aioloader._engine.work import Batch, Job
 from aioloader._errors import drop_frames
 from aioloader._options import Options
 from aioloader._plan.cursor import Cursor
@@ -56,7 +56,7 @@ def timed_out(board: Board, seconds: float) -> RuntimeError:
         awaited = [i for i, done in zip(batch.indices, batch.finished, strict=False) if not done]
         jobs = sorted(board.running, key=lambda job: (job.batch is not batch, job.began))
         jobs = [job for job in jobs if job.batch is batch] or jobs
-        stuck = [(job, [job.batch.indices[s] for s in job.slots], job.hand) for job in jobs]
+        stuck = [(job, _unfinished(job), job.hand) for job in jobs]
     what = f"indices {awaited or batch.indices!r:.600}"
     if batch.stream is not None and not awaited:
         what = f"worker {batch.stream}'s stream"
@@ -71,3 +71,8 @@ def timed_out(board: Board, seconds: float) -> RuntimeError:
     if not stuck:
         lines.append("No fetch is running: a worker is starting, or a retry is waiting its turn.")
     return RuntimeError("\n".join(lines))
+
+
+def _unfinished(job: Job) -> list[object]:
+    batch = job.batch
+    return [batch.indices[s] for s in job.slots if not (job.step.divisible and batch.finished[s])]

@@ -120,16 +120,17 @@ class Governor:
     def _tune(self, now: float, last: float, delay: float, cores_used: float) -> None:
         board, lookahead = self._board, self._lookahead
         starved = board.hungry and board.waiting_since is not None and board.waiting_since <= last
-        working = [lane for lane in board.lanes if lane.running and self._was_running[lane]]
+        working = [lane for lane in board.lanes if lane.active and self._was_running[lane]]
         if self._gil:
             self._probe_gil(now, now - last, delay, cores_used, working if starved else [])
         for lane in board.lanes:
-            full = lane in working and lane.running >= lane.limit and lane.peek() is not None
-            if starved and full and lane.finished == self._finished[lane] and cores_used < 0.4:
-                self._unstall(lane, now)
+            full = lane in working and lane.active >= lane.limit and _has_backlog(lane)
+            if starved and full:
+                idle = lane.finished == self._finished[lane] and cores_used < 0.4
+                self._unstall(lane, now, now - last, idle)
             self._judge(lane, now)
             self._apply(lane, now)
-            self._finished[lane], self._was_running[lane] = lane.finished, lane.running > 0
+            self._finished[lane], self._was_running[lane] = lane.finished, lane.active > 0
         board.meters.gil_bound = any(lane.tuned.gil.bound for lane in board.lanes)
 
         backlog = any(lane.peek() is not None for lane in board.lanes)
@@ -144,7 +145,7 @@ class Governor:
     def _probe_gil(
         self, now: float, seconds: float, delay: float, cores_used: float, alone: list[Lane]
     ) -> None:
-        """Blame a late wake on the lane that used the CPU, or that ran while the consumer waited."""
+        """Blame a late wake on the lane that used the CPU, or ran while the consumer waited."""
         lanes = [lane for lane in self._board.lanes if lane.local]
         used = {lane: (lane.cpu - self._cpu.get(lane, 0.0)) / seconds for lane in lanes}
         self._cpu = {lane: lane.cpu for lane in lanes}
@@ -154,11 +155,12 @@ class Governor:
             if lane.tuned.gil.bound or _may_hold_gil(lane):
                 lane.tuned.gil.probe(now, delay, cores_used, sys.getswitchinterval())
 
-    def _unstall(self, lane: Lane, now: float) -> None:
+    def _unstall(self, lane: Lane, now: float, seconds: float, idle: bool) -> None:
         if lane.tuned.gil.bound:
-            lane.tuned.gil.refute(now)
-        if lane.tuned.width is not None:
-            lane.tuned.width.stall()
+            if idle and seconds >= _STEADY_TICK / 2:  # a shorter gap may be the scheduler's doing
+                lane.tuned.gil.refute(now)
+        elif lane.tuned.width is not None:
+            lane.tuned.width.stall(idle)
 
     def _judge(self, lane: Lane, now: float) -> None:
         board, tally, width = self._board, lane.tally, lane.tuned.width
@@ -207,4 +209,8 @@ def _may_hold_gil(lane: Lane) -> bool:
 
 def _has_idle_fetchers(board: Board) -> bool:
     fetching = {job.lane for job in board.running if job.step is not Step.READ}
-    return bool(board.ledger.retries) or any(lane.running < lane.limit for lane in fetching)
+    return bool(board.ledger.retries) or any(lane.active < lane.limit for lane in fetching)
+
+
+def _has_backlog(lane: Lane) -> bool:
+    return bool(lane.flying) or lane.peek() is not None  # a flight's waiting slots are not queued

@@ -47,4 +47,6 @@ class Lookahead:
         self.extra *= 0.5 ** (seconds / 10)
 
     def _grain(self, lane: Lane) -> int:
-        return self.batch_size if lane.whole else min(lane.chunk, self.batch_size)
+        if lane.whole:
+            return self.batch_size
+        return 1 if lane.on_loop else min(lane.chunk, self.batch_size)

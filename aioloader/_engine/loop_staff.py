@@ -3,52 +3,25 @@
 import asyncio
 import contextlib
 import contextvars
-import traceback
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from time import perf_counter, thread_time
-from types import FrameType
 from typing import Any
 
 from aioloader._engine.board import Board
 from aioloader._engine.steps import Steps
-from aioloader._engine.work import Batch, Hand, Job, Lane
+from aioloader._engine.task_hands import Flight, TaskHand
+from aioloader._engine.work import Job, Lane, Outcome, Step
 from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.kits import Kit
 from aioloader._workers import stays
 from aioloader._workers.loop import call_soon
 
+_FLIGHT = 1024
+_REPORT_SECONDS = 0.02
 _LONGEST_TURN = 0.002
 """Coroutines that never suspend would otherwise keep the loop to themselves."""
-
-
-class TaskHand(Hand):
-    def __init__(
-        self, number: int, lane: Lane, loop: asyncio.AbstractEventLoop, steps: Steps
-    ) -> None:
-        super().__init__(f"task {number}", [lane])
-        self.loop = loop
-        self.task: asyncio.Task[None] | None = None
-        self.fetch: Coroutine[Any, Any, Any] | None = None
-        self.bell: asyncio.Future[None] | None = None
-        self.closing = False
-        self._steps = steps
-
-    def collates(self, batch: Batch) -> bool:
-        return self._steps.collates_lightly(batch)
-
-    def give_up(self, job: Job, stuck: bool) -> None:
-        self.retired = True
-        call_soon(self.loop, self.cancel)
-
-    def cancel(self) -> None:
-        """Once only, so that clean-up which awaits is not cut short."""
-        if self.task is not None and not (self.closing or self.task.cancelling()):
-            self.task.cancel()
-
-    def stack(self) -> str:
-        frames = ((frame, frame.f_lineno) for frame in _frames(self.fetch))
-        return "".join(traceback.StackSummary.extract(frames).format())
 
 
 class LoopStaff:
@@ -65,7 +38,10 @@ class LoopStaff:
         self._borrowed = False
         self._hands: dict[asyncio.Task[None], TaskHand] = {}
         self._idle: list[TaskHand] = []
-        self._hired = self._fetches = 0
+        self._flights: deque[Flight] = deque()
+        self._unreported: list[Flight] = []
+        self._guarded = steps.options.guarded
+        self._hired = 0
         self._cpu = 0.0
         self._summoned = True  # until the dataset has been entered
         self._supervisor: asyncio.Task[None] | None = None
@@ -115,7 +91,7 @@ class LoopStaff:
                 if self._hands:
                     await asyncio.wait(list(self._hands))
 
-    def _close_down(self) -> None:
+    def _lose_loop(self) -> None:
         if not self._board.stopped:
             self._board.fail(
                 RuntimeError(
@@ -123,77 +99,185 @@ class LoopStaff:
                     "start a new `async for`, or pass event_loop='private'"
                 )
             )
-        self._idle.clear()
-        for hand in self._hands.values():
-            hand.retired, hand.job = True, None
-            hand.cancel()
+
+    def _close_down(self) -> None:
+        self._lose_loop()
+        for task, hand in self._hands.items():
+            hand.retired = True
+            if self._board.stopped or not task.cancelling():
+                hand.cancel()
+        for flight in (
+            *self._flights,
+            *self._unreported,
+            *(h.flight for h in self._hands.values()),
+        ):
+            if flight is not None:
+                flight.job.hand = None
+        for emptied in (self._idle, self._flights, self._unreported):
+            emptied.clear()
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self.ended, self._supervisor = True, None
         self.on_end()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        self._hands.pop(task).task = None
+        hand = self._hands.pop(task)
+        hand.task = hand.job = hand.flight = None
 
     def _hand_out(self) -> None:
-        board, lane = self._board, self._lane
-        started = []
-        with board:
-            while not (board.stopped or board.fatal) and board.startable(lane):
-                if not self._idle:
-                    self._hired += 1
-                    self._idle.append(TaskHand(self._hired, lane, self.loop, self._steps))
-                started.append(self._idle.pop())
-                board.start(lane.take(), started[-1])
-            self._summoned = bool(board.fatal)
-        for hand in started:
-            if hand.task is None:
-                work = self._run_in_default_modes(hand) if self._borrowed else self._run(hand)
-                context = self._context.copy()
-                hand.task = self.loop.create_task(work, name="aioloader-fetch", context=context)
-                self._hands[hand.task] = hand
-                hand.task.add_done_callback(self._forget)
-            elif hand.bell is not None and not hand.bell.done():
-                hand.bell.set_result(None)
+        board = self._board
+        with board.lock:
+            self._summoned = True  # what it would announce meanwhile is handed out here
+        while not (board.stopped or board.fatal):
+            if not self._idle:
+                self._hired += 1
+                self._idle.append(
+                    TaskHand(f"task {self._hired}", self._lane, self.loop, self._steps)
+                )
+            if not self._assign(self._idle[-1]):
+                with board:
+                    self._summoned = False
+                return
+            self._wake(self._idle.pop())
+
+    def _wake(self, hand: TaskHand) -> None:
+        if hand.task is None:
+            work = self._run_in_default_modes(hand) if self._borrowed else self._run(hand)
+            context = self._context.copy()
+            hand.task = self.loop.create_task(work, name="aioloader-fetch", context=context)
+            self._hands[hand.task] = hand
+            hand.task.add_done_callback(self._forget)
+        elif hand.bell is not None and not hand.bell.done():
+            hand.bell.set_result(None)
+
+    def _assign(self, hand: TaskHand) -> bool:
+        """Give `hand` a slot of the oldest flight or else a job. Return False if there is none."""
+        lane, flights = self._lane, self._flights
+        while True:
+            if hand.job is not None:
+                if hand.job.step is not Step.FETCH or len(hand.job.slots) == 1:
+                    return True
+                self._spread(hand, hand.job)
+            if lane.running + lane.flying >= lane.limit:
+                return False
+            while flights:
+                flight = flights[0]
+                if flight.waiting and not flight.job.batch.ready:
+                    hand.flight, hand.slot = flight, flight.waiting.popleft()
+                    flight.flying[hand.slot] = hand
+                    lane.flying += 1
+                    return True
+                flights.popleft()
+                if flight.waiting:  # its batch has failed
+                    flight.waiting.clear()
+                    self._report(flight, None)
+            # A timeline, a deadline and a hedge each need a job for every sample.
+            lane.chunk = 1 if self._guarded or self._board.meters.spans is not None else _FLIGHT
+            if not lane.queue or self._board.exchange(hand, None) is None:
+                return False
+
+    def _spread(self, hand: TaskHand, job: Job) -> None:
+        lane, hand.job = self._lane, None
+        self._flights.append(Flight(job))
+        with self._board.lock:
+            job.hand, job.weight = self._flights[-1], 0
+            lane.running -= 1
+        if lane.running + lane.flying + 1 < lane.limit and not self._summoned:
+            self.loop.call_soon(self._hand_out)
 
     async def _run_in_default_modes(self, hand: TaskHand) -> None:
         await thread_state.in_default_modes(self._run(hand))
 
     async def _run(self, hand: TaskHand) -> None:
-        board, perform = self._board, self._steps.perform_async
+        board, steps, dataset = self._board, self._steps, self._kit.dataset
         try:
             while not (hand.retired or board.stopped):
-                if hand.job is None:
+                if hand.flight is None and not self._assign(hand):
                     hand.bell = self.loop.create_future()
                     self._idle.append(hand)
                     await hand.bell
                     continue
-                turn = self._turn
-                hand.fetch = perform(hand.job, self._kit)
-                outcome = await hand.fetch
-                if isinstance(outcome.error, asyncio.CancelledError) and _is_cancelling():
-                    if not hand.retired:
-                        self._close_down()
-                    outcome.error = None  # its traceback leads back to this frame
-                    return
-                outcome.cpu = self._cpu_used()
-                board.exchange(hand, outcome)
-                del outcome
-                if hand.job is not None and self._turn_is_over(turn):
+                turn, began = self._turn, perf_counter()
+                try:
+                    if hand.flight is not None:
+                        hand.fetch = steps.fetch(dataset, hand.flight.job.batch, hand.slot)
+                    else:
+                        hand.fetch = steps.perform_async(hand.job, self._kit)  # type: ignore[arg-type]
+                    result = await hand.fetch
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    if isinstance(error, asyncio.CancelledError) and _is_cancelling():
+                        raise
+                    self._failed(hand, Outcome((), error, ended=perf_counter()), began)
+                else:
+                    self._succeeded(hand, result, began)
+                    del result
+                if self._turn_is_over(turn):
                     await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            if not hand.retired:
+                self._lose_loop()
         except Exception as error:
             board.fail(error)
         finally:
-            hand.closing, hand.job, hand.fetch = True, None, None
+            hand.closing, hand.job, hand.flight, hand.fetch = True, None, None, None
             for reader in self._steps.readers:
                 with contextlib.suppress(Exception):
                     await reader.aclose()
 
+    def _succeeded(self, hand: TaskHand, result: Any, began: float) -> None:
+        flight = hand.flight
+        if flight is None:
+            result.ended, result.cpu = perf_counter(), self._cpu_used()
+            self._board.exchange(hand, result)
+            return
+        self._land(hand, flight)
+        flight.landed.append((hand.slot, result, began, perf_counter()))
+        if not (flight.flying or flight.waiting):
+            self._report(flight, hand)
+        elif len(flight.landed) == 1:
+            if not self._unreported:
+                self.loop.call_later(_REPORT_SECONDS, self._report_all)
+            self._unreported.append(flight)
+
+    def _failed(self, hand: TaskHand, outcome: Outcome, began: float) -> None:
+        if (flight := hand.flight) is not None:
+            self._land(hand, flight)
+            self._report(flight, None)
+            hand.job = Job(flight.job.batch, Step.FETCH, [hand.slot], self._lane, began=began)
+        self._board.exchange(hand, outcome)
+
+    def _land(self, hand: TaskHand, flight: Flight) -> None:
+        del flight.flying[hand.slot]
+        hand.flight = None
+        self._lane.flying -= 1
+
+    def _report_all(self) -> None:
+        """Pass on what has arrived, so that one slow fetch does not hold back its flight."""
+        flights, self._unreported = self._unreported, []
+        for flight in flights:
+            if flight.landed:
+                self._report(flight, None)
+        self._hand_out()
+
+    def _report(self, flight: Flight, hand: TaskHand | None) -> None:
+        board, landed, flight.landed = self._board, flight.landed, []
+        with board:
+            if not (flight.flying or flight.waiting):
+                board.release(flight.job)
+                flight.job.hand = None
+            if landed and not board.stopped:
+                slots, values, *timings = zip(*landed, strict=True)
+                job = Job(flight.job.batch, Step.FETCH, slots, self._lane)
+                outcome = Outcome(
+                    values, cpu=self._cpu_used(), timings=list(zip(*timings, strict=True))
+                )
+                outcome.bytes = self._steps.sample_size(job, values)
+                if (collate := board.finish(job, outcome, hand)) is not None and hand is not None:
+                    board.start(collate, hand)
+
     def _cpu_used(self) -> float:
-        """The loop thread's CPU time since it was last read, which is every few fetches."""
-        self._fetches += 1
-        if self._fetches % 8:
-            return 0.0
         before, self._cpu = self._cpu, thread_time()
         return self._cpu - before
 
@@ -208,15 +292,3 @@ class LoopStaff:
 def _is_cancelling() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
-
-
-def _frames(awaitable: Any) -> Iterator[FrameType]:
-    while awaitable is not None:
-        for prefix in ("cr", "gi", "ag"):
-            if (frame := getattr(awaitable, f"{prefix}_frame", None)) is not None:
-                yield frame
-                link = "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await"
-                awaitable = getattr(awaitable, link)
-                break
-        else:
-            return

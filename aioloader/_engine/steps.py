@@ -28,7 +28,7 @@ _OVERRUN = 3
 
 class Steps:
     def __init__(self, options: Options, board: Board, key: int, batching: bool) -> None:
-        self._options, self._board, self._batching = options, board, batching
+        self.options, self._board, self._batching = options, board, batching
         self._keys = {
             name: derive(key, name) for name in ("fetch", "transform", "batch", "collate")
         }
@@ -61,37 +61,35 @@ class Steps:
         size = (self._board.sample_bytes or LARGE_BYTES) * len(batch.indices)
         return self._collator is not None and size < LARGE_BYTES and not self.placement.active
 
+    def fetch(self, dataset: Any, batch: Batch, slot: int) -> Any:
+        """Begin an async fetch of one sample, for the caller to await."""
+        SCOPE.set(
+            Scope(self._keys["fetch"], batch.positions[slot], routed=self.options.isolate_rng)
+        )
+        return dataset[batch.indices[slot]]
+
     async def perform_async(self, job: Job, kit: Kit) -> Outcome:
         batch = job.batch
-        try:
-            if job.step is Step.COLLATE:
-                return self.perform(job, kit, Future.result)
-            if job.step is Step.READ:
-                values = await self.readers[0].aread(kit, batch)
-            elif job.step is Step.FETCH_BATCH:
-                self._enter("batch", batch)
-                values = self._split(await kit.dataset.__getitems__(list(batch.indices)), batch)
-            else:
-                slot = job.slots[0]
-                self._enter("fetch", batch, slot)
-                if self.batched:
-                    values = [_only(await kit.dataset.__getitems__([batch.indices[slot]]))]
-                else:
-                    values = [await kit.dataset[batch.indices[slot]]]
-            outcome = self._sized(job, values)
-        except GeneratorExit:
-            raise
-        except BaseException as error:  # the runner tells its own cancellation from a stray one
-            return Outcome((), error, ended=perf_counter())
-        outcome.ended = perf_counter()
-        return outcome
+        if job.step is Step.COLLATE:
+            return self._attempt(job, kit, Future.result)
+        if job.step is Step.READ:
+            values = await self.readers[0].aread(kit, batch)
+        elif job.step is Step.FETCH_BATCH:
+            self._enter("batch", batch)
+            values = self._split(await kit.dataset.__getitems__(list(batch.indices)), batch)
+        elif self.batched:
+            self._enter("fetch", batch, job.slots[0])
+            values = [_only(await kit.dataset.__getitems__([batch.indices[job.slots[0]]]))]
+        else:
+            values = [await self.fetch(kit.dataset, batch, job.slots[0])]
+        return self._sized(job, values)
 
     def _attempt(self, job: Job, kit: Kit, wait: Callable[[Any], Any]) -> Outcome:
         batch, step = job.batch, job.step
         try:
             if step is Step.FETCH:
                 fetch = kit.dataset.__getitem__ if not self.batched else _one_of(kit.dataset)
-                return self._each(job, fetch, batch.indices, self._options.transform is None)
+                return self._each(job, fetch, batch.indices, self.options.transform is None)
             if step is Step.TRANSFORM:
                 if self.remote is None:
                     return self._each(job, kit.transform, batch.items, True)
@@ -111,7 +109,7 @@ class Steps:
 
     def _enter(self, name: str, batch: Batch, slot: int = 0) -> Scope:
         position = batch.positions[slot] if batch.positions else -1
-        scope = Scope(self._keys[name], position, routed=self._options.isolate_rng)
+        scope = Scope(self._keys[name], position, routed=self.options.isolate_rng)
         SCOPE.set(scope)
         return scope
 
@@ -149,7 +147,7 @@ class Steps:
 
     def _rows(self, job: Job) -> Rows | None:
         batch = job.batch
-        if self._collator is None or (self._options.guarded and job.step is Step.FETCH):
+        if self._collator is None or (self.options.guarded and job.step is Step.FETCH):
             return None  # a fetch that was given up on must not write into a delivered batch
         if (
             batch.rows is None
@@ -173,19 +171,21 @@ class Steps:
         return Outcome(values, error, computed=seconds)
 
     def _sized(self, job: Job, values: Any) -> Outcome:
+        if not (isinstance(values, list) and values):
+            return Outcome(values)
+        if type(values[0]) is CoroutineType:
+            _refuse_coroutines(values)
+        return Outcome(values, bytes=self.sample_size(job, values))
+
+    def sample_size(self, job: Job, values: Sequence[Any]) -> int:
         """Measure a sample now and then, so the look-ahead knows sizes before a batch is done."""
-        if isinstance(values, list) and values:
-            if type(values[0]) is CoroutineType:
-                _refuse_coroutines(values)
-            first = job.step is Step.READ or (bool(job.slots) and job.slots[0] == 0)
-            if self._board.sample_bytes is None or (first and job.batch.number % 8 == 0):
-                return Outcome(values, bytes=size_of(values[0]))
-        return Outcome(values)
+        due = job.batch.number % 8 == 0 and (job.step is Step.READ or 0 in job.slots)
+        return size_of(values[0]) if due or self._board.sample_bytes is None else 0
 
     def _split(self, samples: Any, batch: Batch) -> Any:
         if type(samples) is CoroutineType:
             _refuse_coroutines([samples])
-        if self._options.transform is None:
+        if self.options.transform is None:
             return samples  # it may be a batch already, for the collate function alone
         if not isinstance(samples, list | tuple) or len(samples) != len(batch.indices):
             raise TypeError(

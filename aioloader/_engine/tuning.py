@@ -56,10 +56,13 @@ class Width:
     unchecked: float = math.inf
     overloads: int = 0
 
-    def stall(self) -> None:
-        """Every job is blocked, none has finished lately, and the process is idle."""
-        if (self.base is None or self.computing) and self.limit < 2 * self.opening:
-            self._set(min(max(self.opening, 2 * self.limit), 2 * self.opening))
+    def stall(self, idle: bool) -> None:
+        """The lane is full and the consumer waits. If `idle`, no job has computed or finished."""
+        unmeasured = self.base is None and self.limit >= self.opening
+        if self.limit < 4 * self.opening and (
+            unmeasured or (idle and (self.base is None or self.computing))
+        ):
+            self._set(min(max(self.opening, 2 * self.limit), 4 * self.opening))
             self.base, self.computing, self.descent = None, False, None
 
     def observe(self, window: Window) -> None:
@@ -85,7 +88,9 @@ class Width:
             self._trim(window, base)
         elif window.pressed and inflation < 0.9 * _HEADROOM:
             to_a_core = 1.1 / max(window.cores_used, 1e-9)
-            self._grow(min(4 if inflation < 1.2 else _HEADROOM / inflation, to_a_core), window, base)
+            self._grow(
+                min(4 if inflation < 1.2 else _HEADROOM / inflation, to_a_core), window, base
+            )
 
     def _trim(self, window: Window, base: float) -> None:
         """Near the CPU's limit, each job too many slows the others down."""
@@ -150,7 +155,7 @@ class GilWatch:
     bound: bool = False
     evidence: int = 0
     rest_until: float = 0.0
-    rest: float = 5.0
+    rest: float = 1.0
 
     def probe(self, now: float, delay: float, cores_used: float, switch_interval: float) -> None:
         """`delay` was measured while the lane worked and the consumer only waited."""

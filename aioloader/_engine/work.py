@@ -68,6 +68,8 @@ class Job:
     hedged: bool = False
     void: bool = False
     """Given up on: whatever comes of it is ignored."""
+    weight: int = 1
+    """What it adds to its lane's `running`. A flight's fetches count under `flying`."""
     queued: bool = True
     """False for a collate that follows straight on from the batch's last sample."""
 
@@ -84,6 +86,8 @@ class Outcome:
     """Of one sample, or for a finished batch, of all of it."""
     slow: Sequence[tuple[float, int]] = ()
     """Seconds and slot of samples in a chunk that stood out."""
+    timings: Sequence[tuple[float, float]] = ()
+    """When each sample began and ended, where they ran side by side."""
     computed: float | None = None
     """Seconds that an executor spent on the work itself."""
 
@@ -151,6 +155,8 @@ class Lane:
         """Its jobs are whole batches."""
         self.chunk = 1
         self.running = 0
+        self.flying = 0
+        """Written by the loop's thread alone, without the lock."""
         self.finished = 0
         self.cpu = 0.0
         self.gated = False
@@ -167,6 +173,10 @@ class Lane:
         self.tally: Tally | None = None
         self.queue: list[tuple[int, int, Job]] = []
         self._order = itertools.count()
+
+    @property
+    def active(self) -> int:
+        return self.running + self.flying
 
     def put(self, job: Job, urgent: bool = False) -> None:
         order = next(self._order)

@@ -43,6 +43,11 @@ class Meter:
         self.limit = limit
         self.recent.append(seconds / count)
 
+    def record_each(self, latencies: list[float], limit: int) -> None:
+        self.record(len(latencies), sum(latencies), limit)
+        self.recent.pop()
+        self.recent.extend(latencies)
+
 
 @dataclass(slots=True)
 class Meters:

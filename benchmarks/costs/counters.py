@@ -27,12 +27,13 @@ def counters(fixtures: Fixtures) -> Iterator[Line]:
 
 
 def _share(workload: Workload, samples: int) -> float:
-    calls = {"record": 0, "note_slow": 0}
+    calls = {"record": 0, "record_each": 0, "note_slow": 0}
     one_call = {
         "record": partial(Meter.record, Meter(), 1, 0.01, 1),
+        "record_each": partial(Meter.record_each, Meter(), [0.01] * workload.batch_size, 1),
         "note_slow": partial(Meters.note_slow, Meters(0, 0), 0.01, 1, 1),
     }
-    for owner, name in ((Meter, "record"), (Meters, "note_slow")):
+    for owner, name in ((Meter, "record"), (Meter, "record_each"), (Meters, "note_slow")):
         setattr(owner, name, _counted(getattr(owner, name), calls))
     loader = AioLoader(workload.dataset(samples), batch_size=workload.batch_size, shuffle=True)
     start = time.perf_counter()

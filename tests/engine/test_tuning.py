@@ -96,13 +96,13 @@ def test_it_backs_off_from_a_store_that_refuses_and_comes_back():
 
 def test_a_stall_opens_up_only_before_latency_is_known():
     width = on_threads()
-    for expected in (32, 64, 64):
-        width.stall()
+    for idle, expected in ((False, 2), (True, 32), (False, 64), (True, 128), (True, 128)):
+        width.stall(idle)
         assert width.limit == expected
     width = on_loop()
     World(0.03, 0.002).run(width, 2)
     before = width.limit
-    width.stall()
+    width.stall(idle=True)
     assert width.limit == before
 
 
@@ -115,7 +115,7 @@ def test_the_gil_watch():
         watch.probe(0, 0.005, 1.0, 0.005)
     assert watch.bound
     watch.refute(now=0)
-    for now, bound in ((1, False), (6, True)):
+    for now, bound in ((0.5, False), (6, True)):
         for _ in range(3):
             watch.probe(now, 0.005, 1.0, 0.005)
         assert watch.bound == bound
