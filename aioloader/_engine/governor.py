@@ -18,6 +18,8 @@ from aioloader._workers.threads import Thread
 _FIRST_TICK = 0.001
 _STEADY_TICK = 0.025
 _SHORTEST_WINDOW = 0.03
+_HEDGE_GRAIN = 0.01
+_MOST_COPIES = 2
 _DORMANT_AFTER = 0.5
 
 
@@ -103,19 +105,27 @@ class Governor:
             job.twin = twin
             board.finish(job, Outcome((), error, ended=now))
             return math.inf
-        if job.hedged or not self._options.hedge:
-            return job.began + limit
-        meter = board.meters.stages["fetch"]
-        samples = len(job.slots)
-        slow_at = job.began + self._hedge_after * samples
+        return min(job.began + limit, self._hedge(job, now) if self._options.hedge else math.inf)
+
+    def _hedge(self, job: Job, now: float) -> float:
+        """Start a copy of a slow `job`, or a new copy in place of one that is slow as well."""
+        board, copy = self._board, job.twin
+        if job.is_copy or job.copies >= _MOST_COPIES or (copy is not None and copy.hand is None):
+            return math.inf
+        samples = len(job.slots) or 1
+        slow_at = (copy or job).began + self._hedge_after * samples * (1 + job.copies)
         if now < slow_at:
-            return min(slow_at, job.began + limit)
-        if tuning.may_hedge(board.meters.hedges, meter.count // (samples or 1)):
-            job.twin = Job(job.batch, job.step, job.slots, job.lane, job.attempt, twin=job)
-            job.hedged = job.twin.hedged = True
+            return max(slow_at, now + _HEDGE_GRAIN)
+        if tuning.may_hedge(board.meters.hedges, board.meters.stages["fetch"].count // samples):
+            if copy is not None:
+                board.give_up(copy, stuck=False)
+            job.twin = Job(
+                job.batch, job.step, job.slots, job.lane, job.attempt, twin=job, is_copy=True
+            )
+            job.copies += 1
             job.lane.put(job.twin, urgent=True)
             board.meters.hedges += 1
-        return job.began + limit
+        return math.inf
 
     def _tune(self, now: float, last: float, delay: float, cores_used: float) -> None:
         board, lookahead = self._board, self._lookahead

@@ -7,6 +7,7 @@ from aioloader._engine.work import Lane
 from aioloader._options import Options
 
 _UNKNOWN_SAMPLE_BYTES = 4 << 20
+_WIDE = 16
 _MOST_EXTRA_SAMPLES = 8192
 
 
@@ -26,10 +27,8 @@ class Lookahead:
         if self.on_demand:
             return 1
         if self._factor is None:
-            running = sum(
-                [lane.limit * self._grain(lane) for lane in board.lanes if not lane.unused]
-            )
-            wanted = 1 + math.ceil((2 * running + self.extra) / self.batch_size)
+            samples = sum([self._needs(lane) for lane in board.lanes if not lane.unused])
+            wanted = 1 + math.ceil((samples + self.extra) / self.batch_size)
         else:
             workers = options.num_workers or max(
                 2, *(lane.limit for lane in board.lanes if lane.local), 0
@@ -46,7 +45,10 @@ class Lookahead:
     def relax(self, seconds: float) -> None:
         self.extra *= 0.5 ** (seconds / 10)
 
-    def _grain(self, lane: Lane) -> int:
+    def _needs(self, lane: Lane) -> int:
+        """Samples that keep `lane` busy. A batch of waits takes as long as its slowest."""
         if lane.whole:
-            return self.batch_size
-        return 1 if lane.on_loop else min(lane.chunk, self.batch_size)
+            return 2 * lane.limit * self.batch_size
+        if lane.on_loop or (lane.limit >= _WIDE and lane.chunk == 1):
+            return 4 * lane.limit
+        return 2 * lane.limit * min(lane.chunk, self.batch_size)

@@ -55,6 +55,8 @@ class Width:
     ceiling: float = math.inf
     unchecked: float = math.inf
     overloads: int = 0
+    cpu: float = 0.0
+    """Smoothed, since a window's figure is noisy."""
 
     def stall(self, idle: bool) -> None:
         """The lane is full and the consumer waits. If `idle`, no job has computed or finished."""
@@ -76,6 +78,7 @@ class Width:
             self._descend(window.latency)
             return
         first = self.base is None
+        self.cpu = window.cpu if first else (self.cpu + window.cpu) / 2
         self.base = base = max(min(self.base or math.inf, window.latency), window.cpu, 1e-9)
         if self.cores is not None and self._fit_threads(window, base, first):
             return
@@ -87,10 +90,7 @@ class Width:
         elif window.cores_used > _BUSY and not self.overloads:
             self._trim(window, base)
         elif window.pressed and inflation < 0.9 * _HEADROOM:
-            to_a_core = 1.1 / max(window.cores_used, 1e-9)
-            self._grow(
-                min(4 if inflation < 1.2 else _HEADROOM / inflation, to_a_core), window, base
-            )
+            self._grow(4 if inflation < 1.2 else _HEADROOM / inflation, window, base)
 
     def _trim(self, window: Window, base: float) -> None:
         """Near the CPU's limit, each job too many slows the others down."""
@@ -99,15 +99,17 @@ class Width:
         if factor < 0.85:
             self._set(max(self.limit * math.sqrt(factor), min(self.limit, self.cores or 1)))
         elif factor > 1 and window.pressed:
-            if self.gil and window.cores_used < _ONE_CORE:
-                factor = min(factor if inflation > 1.2 else 2, max(1.05, 1.15 / window.cores_used))
-            elif inflation < 1.05:
-                factor = _HEADROOM
-            self._grow(factor, window, base)
+            self._grow(_HEADROOM if inflation < 1.2 else factor, window, base)
 
     def _grow(self, factor: float, window: Window, base: float) -> None:
-        useful = (1.4 * self.cores if self.cores else 1.1) * base / max(window.cpu, 1e-9)
-        self._set(max(self.limit, min(self.limit * factor, useful)))
+        """Grow, but not far past the width that would keep the usable cores busy."""
+        if self.cores is None:
+            cores = 1.1
+        elif self.gil and window.cores_used < _ONE_CORE:
+            cores = 1.3 * max(1, window.cores_used)
+        else:
+            cores = 1.4 * self.cores
+        self._set(max(self.limit, min(self.limit * factor, cores * base / max(self.cpu, 1e-9))))
 
     def _fit_threads(self, window: Window, base: float, first: bool) -> bool:
         """Apply what only holds for threads. Return True if that settles the width."""

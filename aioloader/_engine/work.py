@@ -65,7 +65,8 @@ class Job:
     began: float = 0.0
     hand: "Hand | None" = None
     twin: "Job | None" = None
-    hedged: bool = False
+    is_copy: bool = False
+    copies: int = 0
     void: bool = False
     """Given up on: whatever comes of it is ignored."""
     weight: int = 1

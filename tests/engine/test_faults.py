@@ -154,7 +154,8 @@ def test_abandoned_threads_have_a_cap(monkeypatch):
 
 @BOTH
 @pytest.mark.parametrize("workers", [None, 2])
-def test_a_hedge_answers_for_a_stuck_fetch(kind, workers):
+@pytest.mark.parametrize("stuck", [1, 2])
+def test_a_hedge_answers_for_a_stuck_fetch(kind, workers, stuck):
     count, seen = attempts()
     release, cancelled = threading.Event(), []
 
@@ -166,16 +167,16 @@ def test_a_hedge_answers_for_a_stuck_fetch(kind, workers):
 
     def read(index):
         value = draw(index)
-        if count(index) == 1 and index == 300:
+        if count(index) <= stuck and index == 300:
             return hang() if kind is AsyncNumbers else release.wait(PATIENCE)
         return value
 
     loader = AioLoader(kind(2000, read), 50, num_workers=workers, hedge=True, seed=0, timeout=20)
     assert flat(loader) == flat(AioLoader(kind(2000, draw), 50, seed=0))
     release.set()
-    assert seen[300] == 2
+    assert seen[300] > stuck
     assert 1 <= loader.stats().hedges <= 100
-    assert cancelled == [True] * (kind is AsyncNumbers)
+    assert cancelled == [True] * stuck * (kind is AsyncNumbers)
 
 
 def test_hedges_add_at_most_five_percent(monkeypatch):
