@@ -4,5 +4,6 @@
 def spin(turns: int, index: int) -> tuple[int, int]:
     total = 0
     for turn in range(turns):
-        total = (total + turn * turn) % 1_000_003
+        # A large constant would be one object whose reference count free threads fight over.
+        total = (total + turn * turn) % 251
     return total, index

@@ -1,5 +1,6 @@
 """`default_collate`'s results, made faster. torch still walks the containers."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ _STOCK: dict[Any, Callable[..., Any]] = {
     float: stock.collate_float_fn,
     int: stock.collate_int_fn,
 }
-_ARRAY_TRAITS: tuple[Any, ...] = (type, *map(operator.attrgetter, ("dtype", "shape", "strides")))
+_ARRAY_TRAITS: tuple[Any, ...] = (type, len, operator.attrgetter("strides"))
 
 
 def is_default(collate_fn: Any) -> bool:
@@ -70,15 +71,17 @@ def _arrays(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest: 
     dtype, shape = first.dtype, first.shape
     usual = is_numeric(dtype) and first.flags.c_contiguous and min(first.strides, default=0) >= 0
     usual = usual and type(first) is np.ndarray and first.ndim
-    if not (usual and all(_alike(column, trait) for trait in _ARRAY_TRAITS)):
-        return stock.collate_numpy_array_fn(column, **rest)
-    if first.nbytes * len(column) < LARGE_BYTES:
-        return torch.from_numpy(np.concatenate(column).reshape(len(column), *shape))
-    if rows is not None and (stacked := rows.stacked(column)) is not None:
-        return stacked
-    out = buffers.empty((len(column), *shape), torch.from_numpy(np.empty(0, dtype)).dtype)
-    np.stack(column, out=out.numpy())
-    return out
+    if usual and all(_alike(column, trait) for trait in _ARRAY_TRAITS):
+        with contextlib.suppress(TypeError, ValueError):  # another dtype or shape further on
+            if first.nbytes * len(column) < LARGE_BYTES:
+                joined = np.concatenate(column, dtype=dtype, casting="no")
+                return torch.from_numpy(joined.reshape(len(column), *shape))
+            if rows is not None and (stacked := rows.stacked(column)) is not None:
+                return stacked
+            out = buffers.empty((len(column), *shape), torch.from_numpy(np.empty(0, dtype)).dtype)
+            np.stack(column, out=out.numpy(), casting="no")
+            return out
+    return stock.collate_numpy_array_fn(column, **rest)
 
 
 def _alike(column: Sequence[Any], trait: Callable[[Any], Any]) -> bool:

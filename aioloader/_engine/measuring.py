@@ -4,6 +4,9 @@ from aioloader._engine.tuning import chunk_size
 from aioloader._engine.work import Job, Outcome, Step
 from aioloader._stats.meters import Meters, Span
 
+_COMPUTING = 5
+"""Samples that only compute gain nothing from being spread out, so their chunks are longer."""
+
 
 def measure(job: Job, outcome: Outcome, meters: Meters) -> float:
     """Called under the board's lock. Return the size of a sample, or 0 if it was not taken."""
@@ -34,7 +37,8 @@ def _measure_job(job: Job, outcome: Outcome, meters: Meters) -> None:
         if lane.chunk_seconds and not failed:
             cost = (seconds if outcome.computed is None else outcome.computed) / count
             lane.tuned.cost = cost = (cost + (lane.tuned.cost or cost)) / 2
-            lane.chunk = chunk_size(cost, lane.chunk_seconds)
+            computing = outcome.cpu > 0.75 * seconds and cost > lane.chunk_seconds / 4
+            lane.chunk = chunk_size(cost, lane.chunk_seconds * (_COMPUTING if computing else 1))
         if len(job.slots) == 1 and seconds > meters.slow_from:
             outcome.slow = ((seconds, job.slots[0]),)
     if (tally := lane.tally) is not None:

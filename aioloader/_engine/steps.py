@@ -1,5 +1,6 @@
 """Runs jobs: the only place that calls the dataset, the transform and the collate function."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -22,7 +23,7 @@ from aioloader._tree import size_of
 from aioloader._workers.executors import Remote
 
 _OUTLIER_SECONDS = 2e-4
-_OVERRUN = 3
+_OVERRUN = 8
 """A chunk that takes this many times its target gives the rest of its samples back."""
 
 
@@ -88,6 +89,11 @@ class Steps:
         batch, step = job.batch, job.step
         try:
             if step is Step.FETCH:
+                if type(kit.dataset) in (list, tuple, range):
+                    # None of the user's code runs, so there is nothing to seed or time.
+                    with contextlib.suppress(LookupError, TypeError):
+                        indices = map(batch.indices.__getitem__, job.slots)
+                        return self._sized(job, [kit.dataset[index] for index in indices])
                 fetch = kit.dataset.__getitem__ if not self.batched else _one_of(kit.dataset)
                 return self._each(job, fetch, batch.indices, self.options.transform is None)
             if step is Step.TRANSFORM:

@@ -61,6 +61,12 @@ def test_an_error_is_not_held_up_by_a_stuck_sibling():
     release.set()
 
 
+def test_a_bad_index_into_a_list_is_named():
+    with pytest.raises(IndexError) as raised:
+        list(AioLoader([1, 2], batch_sampler=[[0, 1]] * 9 + [[1, 7, 0]]))
+    assert raised.value.__notes__ == ["aioloader: raised in the fetch stage, at index 7"]
+
+
 def test_a_collate_error_names_the_batch():
     batches = iter(AioLoader(Numbers(6, lambda i: [0] * (1 + (i == 3))), batch_size=2))
     next(batches)
