@@ -199,14 +199,13 @@ class Pass:
         assert self.cursor is not None
         self.end_wait()
         run.stop()
-        if self._units is not None:
-            self._units.finish()
+        handed_back = self._units is None or self._units.finish()
         epochs = self._epochs
         spent = self._resumed and not self.delivered
         chosen = epochs.told is not None or self.cursor.sampler_epoch is not None
         if spent:
             epochs.commit(self.cursor)
-        epochs.finish(self.cursor)
+        epochs.finish(self.cursor, handed_back)
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
             self.run = self.cursor = self._leaks = None

@@ -15,7 +15,8 @@ try:
     from obstore.store import LocalStore, ObjectStore, from_url
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "aioloader.datasets needs obstore; run: pip install 'aioloader[objects]'", name=error.name
+        "aioloader.datasets needs obstore; install aioloader with its [objects] extra",
+        name=error.name,
     ) from error
 
 __all__ = ["ObjectFolder"]

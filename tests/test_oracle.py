@@ -131,6 +131,23 @@ def test_a_batch_sampler_that_reuses_its_list():
     assert flat(AioLoader(Numbers(8), batch_sampler=batches())) == sorted([*range(8)] * 2)
 
 
+@pytest.mark.parametrize("ending", ["break", "the trainer draws"])
+def test_a_sampler_that_draws_as_it_goes_does_not_repeat_itself(ending):
+    class AsItGoes:
+        def __iter__(self):
+            return (random.randrange(10**12) for _ in range(400))
+
+    loader, seen = AioLoader(range(10**12), batch_size=4, sampler=AsItGoes()), []
+    for _ in range(3):
+        for step, batch in enumerate(loader):
+            seen += batch.tolist() if step else []
+            if ending == "break" and step == 90:
+                break
+            if ending == "the trainer draws":
+                random.random()
+    assert len(set(seen)) == len(seen)
+
+
 def test_a_sampler_that_is_its_own_iterator_is_started_once():
     class Restarting:
         def __iter__(self):

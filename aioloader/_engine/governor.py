@@ -204,6 +204,8 @@ class Governor:
             lane.limit, lane.changed = limit, now
             waited = self._board.meters.waited + now - (self._board.waiting_since or now)
             lane.tally = Tally(now, waited)
+        if tuned.width is not None and lane.chunk_seconds:
+            lane.bundle = tuned.width.bundle
         harmful = tuned.gil.bound and self.step_needs_gil
         lane.gated = lane.exclusive or lane.on_consumer or harmful
 

@@ -50,5 +50,5 @@ class Lookahead:
         if lane.whole:
             return 2 * lane.limit * self.batch_size
         if lane.on_loop or (lane.limit >= _WIDE and lane.chunk == 1):
-            return 4 * lane.limit
+            return max(4, 2 * lane.bundle) * lane.limit
         return 2 * lane.limit * min(lane.chunk, self.batch_size)

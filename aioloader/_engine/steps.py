@@ -23,7 +23,7 @@ from aioloader._tree import size_of
 from aioloader._workers.executors import Remote
 
 _OUTLIER_SECONDS = 2e-4
-_OVERRUN = 8
+_OVERRUN = 3
 """A chunk that takes this many times its target gives the rest of its samples back."""
 
 
@@ -129,7 +129,8 @@ class Steps:
         slow: list[tuple[float, int]] = []
         append, clock, outlier = values.append, perf_counter, _OUTLIER_SECONDS
         last = clock()
-        deadline = last + _OVERRUN * job.lane.chunk_seconds
+        expected = (job.lane.tuned.cost or 0.0) * len(job.slots)
+        deadline = last + _OVERRUN * max(job.lane.chunk_seconds, expected)
         try:
             for slot in job.slots:
                 scope.position = positions[slot]

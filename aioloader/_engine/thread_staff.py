@@ -63,7 +63,6 @@ class ThreadStaff:
         self.hands: dict[int, ThreadHand] = {}
         self.idle: dict[ThreadHand, None] = {}
         self.summoned: set[ThreadHand] = set()
-        self.abandoned: list[Thread] = []
 
     def hire(self, id: int, gates_delivery: bool = False) -> ThreadHand:
         hand = self.hands[id] = ThreadHand(self, id, self._lanes_of(id))
@@ -88,10 +87,10 @@ class ThreadStaff:
 
     def replace(self, hand: ThreadHand, stuck: bool) -> None:
         """A thread cannot be stopped. It is left to finish, and its copies are never used again."""
-        self.abandoned = [thread for thread in self.abandoned if thread.is_alive()]
-        if not stuck and (len(self.hands) < self._size or len(self.abandoned) >= MOST_ABANDONED):
+        full = self._crew.abandoned() >= MOST_ABANDONED
+        if not stuck and (len(self.hands) < self._size or full):
             return  # it only lost a race, and there is room for another thread meanwhile
-        if len(self.abandoned) >= MOST_ABANDONED:
+        if full:
             self._board.fail(
                 RuntimeError(
                     f"{MOST_ABANDONED} threads are stuck in reads that passed sample_timeout, "
@@ -101,7 +100,7 @@ class ThreadStaff:
             )
             return
         hand.retired = True
-        self.abandoned.append(self._crew.abandon(hand.id))
+        self._crew.abandon(hand.id)
         self._board.meters.abandoned += 1
         self.hire(hand.id)
 

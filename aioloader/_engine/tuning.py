@@ -19,6 +19,7 @@ _CHEAP_SECONDS = 50e-6
 _HEAVY_SECONDS = 1e-3
 _RECHECK_SECONDS = 30.0
 _LARGEST_CHUNK = 256
+_BUNDLE = 6
 
 
 class Window(NamedTuple):
@@ -57,6 +58,12 @@ class Width:
     overloads: int = 0
     cpu: float = 0.0
     """Smoothed, since a window's figure is noisy."""
+
+    @property
+    def bundle(self) -> int:
+        """How many waiting samples a thread should take at once."""
+        crowded = self.cores and self.base and self.limit >= 2 * self.opening and self.gil
+        return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
 
     def stall(self, idle: bool) -> None:
         """The lane is full and the consumer waits. If `idle`, no job has computed or finished."""

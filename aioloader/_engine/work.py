@@ -155,6 +155,8 @@ class Lane:
         self.whole = whole
         """Its jobs are whole batches."""
         self.chunk = 1
+        self.bundle = 1
+        """A chunk size for slow samples, where so many wait that their jobs fill the CPU."""
         self.running = 0
         self.flying = 0
         """Written by the loop's thread alone, without the lock."""
@@ -193,8 +195,13 @@ class Lane:
 
     def take(self) -> Job:
         job = self.queue[0][2]
-        if job.step.divisible and len(job.slots) > self.chunk:
-            slots, job.slots = job.slots[: self.chunk], job.slots[self.chunk :]
+        chunk = self.chunk
+        if self.bundle > chunk:  # but never so that a thread would go without work
+            chunk = max(
+                chunk, min(self.bundle, len(self.queue) * len(job.batch.indices) // self.limit)
+            )
+        if job.step.divisible and len(job.slots) > chunk:
+            slots, job.slots = job.slots[:chunk], job.slots[chunk:]
             return Job(job.batch, job.step, slots, self)
         heapq.heappop(self.queue)
         return job

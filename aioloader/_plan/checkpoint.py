@@ -25,6 +25,7 @@ class Checkpoint:
     generators: list[Any]
     sampler_state: Any
     cursor: Cursor | None
+    apart: bool = False
 
 
 def encode(checkpoint: Checkpoint) -> dict[str, Any]:

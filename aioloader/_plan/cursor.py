@@ -51,8 +51,11 @@ class Cursor:
     shuffle_seed: int | None = None
     draws: dict[str, Any] = field(default_factory=dict)
     """The global generators that the sampler draws from, as they were before it began."""
+    apart: bool = False
+    """An earlier pass's draws were not all handed back, so going on from the global generators
+    would repeat them. After its first batch, the sampler draws from streams of `key`."""
     generators: list[Any] = field(default_factory=list)
-    """The same for its generator objects."""
+    """The sampler's generator objects, as they were before it began."""
     head: list[int] | None = None
     """The count and a checksum of the sampler's first units."""
     streams: list[StreamMark] = field(default_factory=list)

@@ -24,6 +24,7 @@ class Epochs:
         self.current: Cursor | None = None
         """The latest pass, until its consumer has seen the end."""
         self._base_seed: int | None = None
+        self._apart = False
         self._sampler_epoch = 0
         self._loaded_epoch = 0
         self._sampler_is_behind = False
@@ -65,15 +66,17 @@ class Epochs:
         rank, world = sampling.rank, sampling.world
         cursor = Cursor(epoch, key, worker_seed, sampling.order, rank, world, options.in_order)
         cursor.sampler_epoch, cursor.workers = sampling.told_epoch, options.num_workers or 1
+        cursor.apart = self._apart
         cursor.generators = [generators.dump(g) for g in sampling.generators(options)]
         return cursor
 
     def commit(self, cursor: Cursor) -> None:
         self.next, self.told, self.resume, self.current = cursor.epoch + 1, None, None, cursor
+        self._apart = True  # unless the pass is finished
 
-    def finish(self, cursor: Cursor) -> None:
+    def finish(self, cursor: Cursor, handed_back: bool) -> None:
         if self.current is cursor:
-            self.current = None
+            self.current, self._apart = None, cursor.apart or not handed_back
 
     def _listen(self, sampling: Sampling) -> None:
         """Take up an epoch that a framework has set on the sampler only."""
@@ -107,7 +110,9 @@ class Epochs:
         epoch = self.told if self.told is not None else self.next
         states = [generators.dump(generator) for generator in sampling.generators(options)]
         sampler = sampling.sampler_state()
-        return Checkpoint(length, options.seed, epoch, self._base_seed, states, sampler, None)
+        return Checkpoint(
+            length, options.seed, epoch, self._base_seed, states, sampler, None, self._apart
+        )
 
     def load(self, saved: Checkpoint, sampling: Sampling, options: Options) -> None:
         """Take up `saved`, which `check_fits` has passed. On an error, nothing has changed."""
@@ -125,7 +130,7 @@ class Epochs:
         self.told = self.told if self.told == saved.epoch else None
         self.next = self._loaded_epoch = saved.epoch
         self.resume, self.current = cursor, None
-        self._base_seed = saved.base_seed
+        self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch = sampling.told_epoch or 0
 
 

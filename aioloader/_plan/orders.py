@@ -38,7 +38,8 @@ class Units(Protocol):
 
     def take(self) -> Taken: ...
 
-    def finish(self) -> None: ...
+    def finish(self) -> bool:
+        """Return whether the global generators have moved past all that the sampler drew."""
 
 
 def open_units(sampling: Sampling, options: Options, cursor: Cursor, resumed: bool) -> Units:
@@ -81,8 +82,9 @@ class _Indexed:
     def take(self) -> Taken:
         return Taken(list(itertools.islice(self._indices, self._size)))
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         self._table = None
+        return True
 
 
 class _BorrowedGlobals(Scope):
@@ -104,13 +106,18 @@ class _BorrowedGlobals(Scope):
             return super().create(kind, salt)
         return generators.revive(kind, self._cursor.draws.setdefault(kind, self._lent[kind]))
 
-    def hand_back(self, write: bool) -> None:
+    def hand_back(self, write: bool) -> bool:
+        """Return False if the trainer's own draws stood in the way."""
+        complete = True
         for kind, shared in GLOBALS.items():
             if self.made and kind in self.made:
                 state = generators.dump(self.made[kind])
                 if write and generators.dump(shared) == self._lent[kind]:
                     generators.load(shared, state)
+                elif state != self._lent[kind]:
+                    complete = False
                 self._lent[kind] = state
+        return complete
 
 
 class _Iterated:
@@ -137,6 +144,8 @@ class _Iterated:
             first = self._pull()
         if isinstance(self._scope, _BorrowedGlobals):
             self._scope.hand_back(write=not resumed)
+            if cursor.apart:
+                self._scope = Scope(derive(cursor.key, "sampler"))
         head = first.units
         if self._stateful:
             self._ahead.append(first)
@@ -209,9 +218,8 @@ class _Iterated:
             mine.append(rest[sampling.rank % len(rest)])
         return taken._replace(units=mine)
 
-    def finish(self) -> None:
-        if isinstance(self._scope, _BorrowedGlobals):
-            self._scope.hand_back(write=True)
+    def finish(self) -> bool:
+        return not isinstance(self._scope, _BorrowedGlobals) or self._scope.hand_back(write=True)
 
 
 def _once(source: Any) -> Iterator[Any]:

@@ -85,13 +85,16 @@ class Crew:
                 del self.workers[id]
                 raise
 
-    def abandon(self, id: int) -> Thread:
+    def abandoned(self) -> int:
+        """How many of the owner's threads, from this pass or earlier ones, are still stuck."""
+        return sum(thread.given_up and thread.owner is self._owner for thread in running())
+
+    def abandon(self, id: int) -> None:
         """Let go of a stuck worker. The next shift with its id gets a new thread."""
         with self._lock:
             worker = self.workers.pop(id)
         worker.thread.given_up = True
         worker.shifts.put(None)
-        return worker.thread
 
     def dismiss(self) -> None:
         """Have each thread end after its shift. Takes no lock, so a finaliser may call it."""

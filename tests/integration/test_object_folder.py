@@ -272,4 +272,4 @@ def test_without_obstore_the_import_names_the_extra(tmp_path):
         except ImportError as error:
             print(error)
     """
-    assert "aioloader[objects]" in run_script(source, tmp_path)[0]
+    assert "[objects] extra" in run_script(source, tmp_path)[0]
