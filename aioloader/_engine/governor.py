@@ -63,7 +63,7 @@ class Governor:
             with board:
                 due = self._meet_deadlines(now)
                 if now - last >= _FIRST_TICK:
-                    delay = now - asleep - pause
+                    delay = now - last - pause
                     self._tune(now, last, delay, (cpu - cpu_before) / (now - last))
                 if board.running or board.ledger.retries or board.waiting_since is not None:
                     active = now
@@ -183,7 +183,8 @@ class Governor:
         samples = tally.samples or 1
         latency = tuning.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
         if lane.tuned.gil.bound:
-            if tally.cpu / samples < 0.5 * latency:
+            # Only a tally from running alone tells waiting for I/O from waiting for the GIL.
+            if lane.limit == 1 and tally.cpu / samples < 0.5 * latency:
                 lane.tuned.gil.refute(now)
         elif width is not None:
             full = tally.busy > 0.6 * lane.limit * seconds
