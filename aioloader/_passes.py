@@ -114,7 +114,8 @@ class Pass:
                 elif not run.stopped:
                     return Signal.WAIT
             elif self._accept(run, batch):
-                return batch.value
+                value, batch.value = batch.value, None  # an idle worker may still hold the batch
+                return value
         return Signal.END
 
     def end_wait(self) -> None:
