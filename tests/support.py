@@ -100,6 +100,16 @@ class AsyncNumbers(Numbers):
         return await value if asyncio.iscoroutine(value) else value
 
 
+class Batched(Numbers):
+    def __getitems__(self, indices):
+        return [self.read(index) for index in indices]
+
+
+class AsyncBatched(Numbers):
+    async def __getitems__(self, indices):
+        return [self.read(index) for index in indices]
+
+
 class Stream(Numbers):
     __getitem__ = torch.utils.data.Dataset.__getitem__
 

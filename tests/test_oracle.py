@@ -13,21 +13,20 @@ from torch.utils import data
 
 import aioloader
 from aioloader import AioLoader
-from tests.support import AsyncNumbers, AsyncStream, Numbers, Stream, flat, plain
+from tests.support import (
+    AsyncBatched,
+    AsyncNumbers,
+    AsyncStream,
+    Batched,
+    Numbers,
+    Stream,
+    flat,
+    plain,
+)
 
 
 def sample(index):
     return {"x": torch.full((2,), float(index)), "n": np.arange(3) + index, "s": (str(index), 0.5)}
-
-
-class Batched(Numbers):
-    def __getitems__(self, indices):
-        return [self.read(index) for index in indices]
-
-
-class AsyncBatched(Numbers):
-    async def __getitems__(self, indices):
-        return [self.read(index) for index in indices]
 
 
 class TorchStream(Stream, data.IterableDataset):

@@ -1,6 +1,7 @@
 """The failures of worker processes, and how a program that uses the loader ends."""
 
 import signal
+import sysconfig
 
 import pytest
 
@@ -205,9 +206,10 @@ def test_the_trainers_settings_are_left_alone(tmp_path):
 
 
 def test_the_demo_trains_and_reports(tmp_path):
-    out, err = run_script(
-        "from aioloader.__main__ import main; raise SystemExit(main(['demo']))", tmp_path
-    )
+    # torch.optim imports triton, which would switch the GIL back on, with a warning.
+    env = {"PYTHON_GIL": "0"} if sysconfig.get_config_var("Py_GIL_DISABLED") else {}
+    source = "from aioloader.__main__ import main; raise SystemExit(main(['demo']))"
+    out, err = run_script(source, tmp_path, env=env)
     assert "epoch 1" in err and "Warning" not in err and "Traceback" not in err
     assert int(out.split("accuracy ")[-1].split("%")[0]) > 90
     assert "serial read" in out and "bottleneck" in out

@@ -14,19 +14,18 @@ import torch
 from aioloader import AioLoader
 from aioloader._engine import thread_staff, tuning
 from tests.store import BlockingHttpDataset, HttpDataset, Store
-from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, wait_until
+from tests.support import (
+    PATIENCE,
+    AsyncBatched,
+    AsyncNumbers,
+    Batched,
+    Numbers,
+    Stream,
+    flat,
+    wait_until,
+)
 
 BOTH = pytest.mark.parametrize("kind", [Numbers, AsyncNumbers])
-
-
-class Batched(Numbers):
-    def __getitems__(self, indices):
-        return [self.read(index) for index in indices]
-
-
-class AsyncBatched(Numbers):
-    async def __getitems__(self, indices):
-        return [self.read(index) for index in indices]
 
 
 def bad(*indices, error=OSError):
