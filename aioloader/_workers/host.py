@@ -75,7 +75,7 @@ def report_gil_switched_on() -> None:
     if getattr(sys.flags, "gil", None) != 1:
         _warned_of_gil = True
         warn(
-            "this is free-threaded Python, but an import has switched the GIL back on (triton does, "
-            "which torchvision and torch.optim load), so workers cannot run Python code in "
+            "this is free-threaded Python, but an import has switched the GIL back on (triton "
+            "does, which torchvision and torch.optim load), so workers cannot run Python code in "
             "parallel. Start Python with PYTHON_GIL=0 or -X gil=0 to keep it off"
         )

@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 import sysconfig
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +84,7 @@ def test_a_gil_that_an_import_switched_on_is_reported_once(monkeypatch):
     monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
     monkeypatch.setattr(host, "gil_enabled", lambda: True)
     monkeypatch.setattr(host, "_warned_of_gil", False)
+    monkeypatch.setattr(host, "sys", SimpleNamespace(**{**vars(sys), "flags": None}))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
