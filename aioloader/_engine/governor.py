@@ -135,8 +135,11 @@ class Governor:
             self._probe_gil(now, now - last, delay, cores_used, working if starved else [])
         for lane in board.lanes:
             full = lane in working and lane.active >= lane.limit and _has_backlog(lane)
-            if starved and full:
-                idle = lane.finished == self._finished[lane] and cores_used < 0.4
+            # Threads that use a whole core may be computing, and more would only queue.
+            if starved and full and (lane.on_loop or cores_used < 0.85):
+                # After a late wake, low CPU use may only mean that the process was not scheduled.
+                quiet = cores_used < 0.4 and delay < (now - last) / 2
+                idle = quiet and lane.finished == self._finished[lane]
                 self._unstall(lane, now, now - last, idle)
             self._judge(lane, now)
             self._apply(lane, now)
