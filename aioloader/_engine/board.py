@@ -104,6 +104,10 @@ class Board:
         self.end_wait(now)
         return batch
 
+    def waited(self, now: float) -> float:
+        """Seconds that the consumer has waited in all, a wait in progress included."""
+        return self.meters.waited + now - (self.waiting_since or now)
+
     def end_wait(self, now: float) -> None:
         self.hungry = self._ringing = False
         if self.waiting_since is not None:

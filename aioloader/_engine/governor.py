@@ -176,12 +176,12 @@ class Governor:
             lane.tuned.width.stall(idle)
 
     def _judge(self, lane: Lane, now: float) -> None:
-        board, tally, width = self._board, lane.tally, lane.tuned.width
+        tally, width = lane.tally, lane.tuned.width
         assert tally is not None
         seconds = now - tally.since
         if len(tally.jobs) + tally.retried < max(4, lane.limit) or seconds < _SHORTEST_WINDOW:
             return
-        waited = board.meters.waited + now - (board.waiting_since or now)
+        waited = self._board.waited(now)
         lane.tally = Tally(now, waited)
         samples = tally.samples or 1
         latency = tuning.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
@@ -206,8 +206,7 @@ class Governor:
         limit = 1 if tuned.gil.bound else tuned.width.limit if tuned.width else lane.full_limit
         if limit != lane.limit:
             lane.limit, lane.changed = limit, now
-            waited = self._board.meters.waited + now - (self._board.waiting_since or now)
-            lane.tally = Tally(now, waited)
+            lane.tally = Tally(now, self._board.waited(now))
         if tuned.width is not None and lane.chunk_seconds:
             lane.bundle = tuned.width.bundle
         harmful = tuned.gil.bound and self.step_needs_gil
