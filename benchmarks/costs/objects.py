@@ -26,8 +26,9 @@ class BareObjects(Virtual):
 
 
 def object_folder(fixtures: Fixtures) -> Iterator[Line]:
-    from aioloader.datasets import ObjectFolder
     from obstore.store import HTTPStore
+
+    from aioloader.datasets import ObjectFolder
 
     url = f"http://{HOST}:{fixtures.port}/"
 
