@@ -50,11 +50,10 @@ class Isolation:
         self._init_lock = threading.Lock()
         functions = {"transform": options.transform, "collate_fn": options.collate_fn}
         if options.isolate_rng:
-            for name, root in {
-                **({} if shape.stream else {"dataset": dataset}),
-                **functions,
-            }.items():
-                setup.route_kept(name, root)
+            roots = functions if shape.stream else {"dataset": dataset, **functions}
+            for name, root in roots.items():
+                if root is not None:
+                    setup.route_kept(name, root)
 
         shared = {id(part) for part in shape.awaited}
         copied = options.num_workers or (options.worker_init_fn and options.num_workers is None)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+_FOUNDATION = (sys.stdlib_module_names - {"random"}) | {"numpy", "sympy", "torch"}
+
 _replacements: dict[int, tuple[object, object]] = {}
-_scanned: set[str] = set()
+_scanned: list[str] = []
 
 
 def redirect(function: Any, replacement: Callable[..., Any]) -> None:
@@ -50,23 +52,21 @@ def rebind(again: Iterable[str] = ()) -> None:
     """Apply the replacements to modules not yet scanned, and to those named in `again`."""
     if not _replacements:
         return
-    modules = sys.modules.copy()
+    loaded = list(sys.modules)
+    names = {*again} if loaded == _scanned else {*loaded}.difference(_scanned).union(again)
     targets = set(_replacements)
-    names = (modules.keys() - _scanned).union(again)
-    for name in names:
-        module = modules.get(name)
-        if not issubclass(type(module), ModuleType) or not _may_bind(name):
+    for name in filter(_may_bind, names):
+        module = sys.modules.get(name)
+        if not issubclass(type(module), ModuleType):
             continue
         namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
         if not targets.isdisjoint(map(id, list(namespace.values()))):
             for key, value in list(namespace.items()):
                 if id(value) in targets:
                     namespace[key] = replacement_for(value)
-    _scanned.update(names)
+    _scanned[:] = loaded
 
 
 def _may_bind(name: str) -> bool:
     """Most loaded modules are Python's and torch's own, and none of those augments a sample."""
-    package = name.partition(".")[0]
-    foundation = package in sys.stdlib_module_names or package in ("numpy", "sympy", "torch")
-    return not foundation or name == "random" or name.startswith("numpy.random")
+    return name.partition(".")[0] not in _FOUNDATION or name.startswith("numpy.random")

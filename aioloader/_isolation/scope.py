@@ -18,6 +18,8 @@ class Scope:
     """
 
     __slots__ = ("key", "made", "position", "routed", "seeded")
+    imitates = False
+    """Its draws must equal those of a real generator in a known state."""
 
     def __init__(self, key: int, position: int = 0, *, routed: bool = True) -> None:
         self.key = key
@@ -57,6 +59,7 @@ class WorkerScope(Scope):
     """Generators seeded as DataLoader seeds them in worker `position` from base seed `key`."""
 
     __slots__ = ()
+    imitates = True
 
     def create(self, kind: Kind, salt: str) -> Any:
         if salt or kind == "rng":

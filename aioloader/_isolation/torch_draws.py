@@ -18,9 +18,10 @@ import torch
 from torch.utils import _python_dispatch
 
 from aioloader._errors import warn
-from aioloader._isolation import generators
+from aioloader._isolation import generators, single_draws
 from aioloader._isolation.patching import redirect
 from aioloader._isolation.scope import SCOPE, Scope, routing
+from aioloader._isolation.single_draws import SHORTCUTS, Kernel
 
 RANDOM_OPS = (
     "_sample_dirichlet",
@@ -45,6 +46,7 @@ RANDOM_OPS = (
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 """Not a backend's key: under one of those, ops would run their generic kernels, not the CPU's."""
 _C: Any = torch._C
+_DEFAULT: int = torch.default_generator._cdata  # type: ignore[attr-defined]
 
 kept: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 """Routed generator objects by native address, which is all that a kernel sees of them."""
@@ -74,10 +76,10 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def switched_on() -> Iterator[None]:
+def switched_on(wanted: bool = True) -> Iterator[None]:
     """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""
     key = _key
-    if key is None:
+    if key is None or not wanted:
         yield
         return
     _thread.users = getattr(_thread, "users", 0) + 1
@@ -104,39 +106,59 @@ def _register(key: Any) -> None:
             if "generator" in arguments and _C._dispatch_has_kernel_for_dispatch_key(
                 f"aten::{overload}", "CPU"
             ):
-                kernel = _kernel(name, schema.overload_name, arguments.index("generator"), key)
+                op = functools.cache(functools.partial(_op, name, schema.overload_name))
+                if shortcut := SHORTCUTS.get(overload):
+                    kernel = shortcut(_keyless_kernel(op, key))
+                else:
+                    kernel = _kernel(op, arguments.index("generator"), key)
                 # Library.impl would also inspect the stack and validate names, at 100x the cost.
-                aten.m.impl(overload, _KEY_NAME, kernel, True)  # type: ignore[union-attr]
+                aten.m.impl(overload, _KEY_NAME, kernel, not shortcut)  # type: ignore[union-attr]
 
 
-def _kernel(name: str, overload: str, place: int, key: Any) -> Callable[..., Any]:
+def _op(name: str, overload: str) -> Any:
+    return getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
+def _kernel(op: Callable[[], Any], place: int, key: Any) -> Kernel:
     cpu = _C.DispatchKey.CPU
-    default = torch.default_generator._cdata  # type: ignore[attr-defined]
-
-    @functools.cache
-    def op() -> Any:
-        return getattr(getattr(torch.ops.aten, name), overload or "default")
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        scope = routing()
-        # A dispatch mode, such as a tracer, sees the call as it was made.
-        if scope is not None and keys.has(cpu) and not _C._len_torch_dispatch_stack():
-            given = args[place] if place < len(args) else kwargs.get("generator")
-            if given is None or given._cdata == default:
-                given = scope.generator("torch")
-            elif (routed := kept.get(given._cdata)) is not None:
-                given = routed.current()
-            if place < len(args):
-                args = (*args[:place], given, *args[place + 1 :])
-            else:
-                kwargs["generator"] = given
+        if keys.has(cpu) and place < len(args):
+            args = (*args[:place], _generator_for(args[place]), *args[place + 1 :])
+        elif keys.has(cpu):
+            kwargs["generator"] = _generator_for(kwargs.get("generator"))
         return op().redispatch(keys.remove(key), *args, **kwargs)
 
     return kernel
 
 
+def _keyless_kernel(op: Callable[[], Any], key: Any) -> Kernel:
+    """For an op that fills its first argument. Being passed the keys costs more than a shortcut."""
+
+    def kernel(out: torch.Tensor, *args: Any, generator: Any = None) -> Any:
+        with _C._SetExcludeDispatchKeyGuard(key, True), _C.DisableTorchFunction():
+            return op()(
+                out, *args, generator=_generator_for(generator) if out.is_cpu else generator
+            )
+
+    return kernel
+
+
+def _generator_for(given: Any) -> Any:
+    scope = routing()
+    # A dispatch mode, such as a tracer, sees the call as it was made.
+    if scope is None or _C._len_torch_dispatch_stack():
+        return given
+    if given is None or given._cdata == _DEFAULT:
+        return scope.generator("torch")
+    routed = kept.get(given._cdata)
+    return given if routed is None else routed.current()
+
+
 def _verify() -> None:
     before = torch.default_generator.get_state()
+    if not single_draws.has_room(torch.Generator().get_state()):
+        raise RuntimeError("its generators keep their state in an unknown layout")
     scope = Scope(0)
     token = SCOPE.set(scope)
     try:
@@ -183,7 +205,7 @@ def _redirect_seeding() -> None:
         return replacement
 
     def manual_seed(scope: Scope, seed: Any) -> Any:
-        scope.adopt("torch", generators.create("torch", int(seed)))
+        single_draws.adopt(scope, generators.create("torch", int(seed)))
         return scope.generator("torch")
 
     def seed(scope: Scope) -> int:
@@ -192,13 +214,13 @@ def _redirect_seeding() -> None:
         return fresh
 
     def set_rng_state(scope: Scope, new_state: torch.Tensor) -> None:
-        scope.adopt("torch", torch.Generator().set_state(new_state))
+        single_draws.adopt(scope, torch.Generator().set_state(new_state), new_state)
 
     actions: dict[str, Callable[..., Any]] = {
         "manual_seed": manual_seed,
         "seed": seed,
         "set_rng_state": set_rng_state,
-        "get_rng_state": lambda scope: scope.generator("torch").get_state(),
+        "get_rng_state": single_draws.save,
         "initial_seed": lambda scope: scope.generator("torch").initial_seed(),
     }
     for name, action in actions.items():

@@ -95,6 +95,7 @@ class _BorrowedGlobals(Scope):
     """
 
     __slots__ = ("_cursor", "_lent")
+    imitates = True
 
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor.key)

@@ -76,7 +76,7 @@ class _Chunk:
         began = time.perf_counter()
         token = SCOPE.set(None)
         try:
-            with torch_draws.switched_on(), thread_state.single_threaded():
+            with torch_draws.switched_on(self.routed), thread_state.single_threaded():
                 for sample, position in zip(self.samples, self.positions, strict=True):
                     SCOPE.set(Scope(self.key, position, routed=self.routed))
                     values.append(self.transform(sample))

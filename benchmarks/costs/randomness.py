@@ -1,13 +1,22 @@
 """The cost of giving each sample its own random generators."""
 
+import math
+import statistics
+import time
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
+
+from aioloader import AioLoader
 
 from ..datasets import Virtual
 from ..fixtures import Fixtures
+from ..isolate import in_child
 from ..workloads import WORKLOADS, Workload
 from . import Line, overhead
 
 _ON, _OFF = {"isolate_rng": True}, {"isolate_rng": False}
+_PAIRS, _EPOCH = 150, 320
 
 
 class Pairs(Virtual):
@@ -16,13 +25,30 @@ class Pairs(Virtual):
 
 
 def jpeg(fixtures: Fixtures) -> Iterator[Line]:
-    on, off = overhead(WORKLOADS["jpeg"](fixtures), _ON, _OFF, rounds=9, seconds=2.5)
+    """A machine's speed drifts by more than the cost, so short epochs are compared in pairs."""
+    costs = sorted(in_child(partial(_paired_costs, WORKLOADS["jpeg"](fixtures)), timeout=900))
+    cost, margin = statistics.median(costs), round(0.98 * math.sqrt(_PAIRS))
+    low, high = costs[_PAIRS // 2 - margin], costs[_PAIRS // 2 + margin]
     yield Line(
-        "`isolate_rng=True` against `False`, jpeg",
-        f"{on:,.0f}/s and {off:,.0f}/s, a cost of {1 - on / off:.1%}",
+        f"`isolate_rng=True` against `False`, jpeg; median of {_PAIRS} pairs of {_EPOCH} samples",
+        f"{cost:.1%} (95% interval {low:.1%} to {high:.1%})",
         "at most 3%",
-        on >= 0.97 * off,
+        cost <= 0.03,
     )
+
+
+def _paired_costs(workload: Workload) -> list[float]:
+    dataset = workload.dataset(_EPOCH)
+    on, off = (AioLoader(dataset, workload.batch_size, True, **each) for each in (_ON, _OFF))
+    costs = []
+    for turn in range(_PAIRS):
+        seconds = {}
+        for loader in (on, off)[:: -1 if turn % 2 else 1]:
+            start = time.perf_counter()
+            deque(loader, maxlen=0)
+            seconds[loader] = time.perf_counter() - start
+        costs.append(1 - seconds[off] / seconds[on])
+    return costs
 
 
 def idle(fixtures: Fixtures) -> Iterator[Line]:

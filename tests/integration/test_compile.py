@@ -26,6 +26,7 @@ SCRIPT = """
         return x + torch.from_numpy(np.random.rand(4)) + torch.from_numpy(np.random.randn(4))
 
     def with_torch(x):
+        x = x + torch.rand(1) + torch.randint(9, (1,))
         return torch.nn.functional.dropout(x + torch.rand(4)) + torch.randn_like(x)
 
     def with_seeding(x):

@@ -16,8 +16,9 @@ GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
 
 
 def draws(value):
-    """One draw from each source, by calls whose streams the libraries keep stable."""
+    """Draws from each source, by calls whose streams the libraries keep stable."""
     drawn = [random.getrandbits(20), np.random.randint(2**20), torch.randint(2**20, ())]
+    drawn += [torch.rand(1) * 2**24, torch.randint(2**20, (2,))[1], torch.randint(2**20, ())]
     return [value, *map(int, drawn), int(aioloader.rng().bit_generator.random_raw() >> 44)]
 
 
