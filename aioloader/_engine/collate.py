@@ -40,7 +40,11 @@ class Collator:
 
     def __call__(self, samples: Any, rows: Rows | None = None) -> Any:
         functions = self._functions if rows is None else self._functions_for(rows)
-        return stock.collate(samples, collate_fn_map=functions)
+        walk = functools.partial(stock.collate, collate_fn_map=functions)
+        if type(samples) is list and samples and type(samples[0]) is dict:
+            # Shuffled rows are far apart in memory, and a loop in C overlaps the cache misses.
+            return {key: walk(list(map(operator.itemgetter(key), samples))) for key in samples[0]}
+        return walk(samples)
 
     def _functions_for(self, rows: Rows | None) -> dict[Any, Callable[..., Any]]:
         return {

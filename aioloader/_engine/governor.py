@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import math
 import sys
 from queue import Empty, SimpleQueue
@@ -10,9 +11,10 @@ from time import perf_counter, process_time
 from aioloader._engine import tuning
 from aioloader._engine.board import Board
 from aioloader._engine.lookahead import Lookahead
-from aioloader._engine.work import Job, Lane, Outcome, Step, Tally
+from aioloader._engine.work import Job, Lane, Outcome, Step, Tally, Venue
 from aioloader._options import Options
 from aioloader._stats.report import gil_enabled
+from aioloader._workers import host
 from aioloader._workers.threads import Thread
 
 _FIRST_TICK = 0.001
@@ -30,6 +32,7 @@ class Governor:
         self._gil = gil_enabled()
         self._finished = dict.fromkeys(board.lanes, 0)
         self._was_running = dict.fromkeys(board.lanes, False)
+        self._idle = dict.fromkeys(board.lanes, 0.0)
         self._cpu: dict[Lane, float] = {}
         self._hedge_after, self._hedge_review = math.inf, 0.0
         self.step_needs_gil = True
@@ -59,8 +62,11 @@ class Governor:
             pause = max(0.0, min(tick, due - asleep))
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=pause)
-            now, cpu_before, cpu = perf_counter(), cpu, process_time()
+            now = perf_counter()
             with board:
+                jobs = board.running if now - last < _STEADY_TICK else ()
+                clocks = (job.hand.clock for job in itertools.islice(jobs, 4) if job.hand)
+                cpu_before, cpu = cpu, host.process_cpu(clocks)
                 due = self._meet_deadlines(now)
                 if now - last >= _FIRST_TICK:
                     delay = now - last - pause
@@ -136,11 +142,13 @@ class Governor:
         for lane in board.lanes:
             full = lane in working and lane.active >= lane.limit and _has_backlog(lane)
             # Threads that use a whole core may be computing, and more would only queue.
-            if starved and full and (lane.on_loop or cores_used < 0.85):
-                # After a late wake, low CPU use may only mean that the process was not scheduled.
-                quiet = cores_used < 0.4 and delay < (now - last) / 2
-                idle = quiet and lane.finished == self._finished[lane]
-                self._unstall(lane, now, now - last, idle)
+            stalled = starved and full and (lane.venue is Venue.LOOP or cores_used < 0.85)
+            # After a late wake, low CPU use may only mean that the process was not scheduled.
+            quiet = cores_used < 0.4 and delay < (now - last) / 2
+            idle = stalled and quiet and lane.finished == self._finished[lane]
+            self._idle[lane] = self._idle[lane] + now - last if idle else 0.0
+            if stalled:
+                self._unstall(lane, now, self._idle[lane])
             self._judge(lane, now)
             self._apply(lane, now)
             self._finished[lane], self._was_running[lane] = lane.finished, lane.active > 0
@@ -159,7 +167,7 @@ class Governor:
         self, now: float, seconds: float, delay: float, cores_used: float, alone: list[Lane]
     ) -> None:
         """Blame a late wake on the lane that used the CPU, or ran while the consumer waited."""
-        lanes = [lane for lane in self._board.lanes if lane.local]
+        lanes = [lane for lane in self._board.lanes if lane.venue is Venue.THREADS]
         used = {lane: (lane.cpu - self._cpu.get(lane, 0.0)) / seconds for lane in lanes}
         self._cpu = {lane: lane.cpu for lane in lanes}
         suspects = [lane for lane in lanes if lane in alone or used[lane] > 0.6]
@@ -168,9 +176,9 @@ class Governor:
             if lane.tuned.gil.bound or _may_hold_gil(lane):
                 lane.tuned.gil.probe(now, delay, cores_used, sys.getswitchinterval())
 
-    def _unstall(self, lane: Lane, now: float, seconds: float, idle: bool) -> None:
+    def _unstall(self, lane: Lane, now: float, idle: float) -> None:
         if lane.tuned.gil.bound:
-            if idle and seconds >= _STEADY_TICK / 2:  # a shorter gap may be the scheduler's doing
+            if idle >= _STEADY_TICK / 2:  # a shorter gap may be the scheduler's doing
                 lane.tuned.gil.refute(now)
         elif lane.tuned.width is not None:
             lane.tuned.width.stall(idle)
@@ -210,16 +218,18 @@ class Governor:
         if tuned.width is not None and lane.chunk_seconds:
             lane.bundle = tuned.width.bundle
         harmful = tuned.gil.bound and self.step_needs_gil
-        lane.gated = lane.exclusive or lane.on_consumer or harmful
+        lane.gated = lane.exclusive or lane.venue is Venue.CONSUMER or harmful
 
 
 def _may_hold_gil(lane: Lane) -> bool:
     """Threads that share the GIL use one core between them. Far less means that they wait."""
     width = lane.tuned.width
-    if width is not None and width.base is not None and lane.limit >= width.opening:
-        tally = lane.tally
-        return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * width.base)
-    return True
+    if width is None or lane.limit < width.opening:
+        return True
+    if width.base is None:
+        return lane.limit <= (width.cores or 1)  # any wider, and it has been seen to wait
+    tally = lane.tally
+    return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * width.base)
 
 
 def _has_idle_fetchers(board: Board) -> bool:

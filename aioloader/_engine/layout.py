@@ -6,7 +6,7 @@ from typing import Any
 
 from aioloader._engine.resources import Resources
 from aioloader._engine.tuning import Width, chunk_size
-from aioloader._engine.work import Lane, Tuned
+from aioloader._engine.work import Lane, Tuned, Venue
 from aioloader._errors import warn
 from aioloader._isolation.kits import Isolation
 from aioloader._options import Options
@@ -60,8 +60,10 @@ class Layout:
         self.on_threads = [
             lane for lane in (self.cpu, *self.blocking) if lane not in self.on_consumer
         ]
-        for lane in self.on_threads:
-            lane.local = lane is not self.cpu or options.executor == "thread"
+        if options.executor != "thread":
+            self.cpu.venue = Venue.EXECUTOR
+        for lane in self.on_consumer:
+            lane.venue, lane.gated = Venue.CONSUMER, True
         self.reserved = len(set(self._owners.values()))
         """Workers below this id each have a lane that no other may serve."""
 
@@ -81,7 +83,9 @@ class Layout:
         opening = self._opening(shape.batched)
         most = min(MOST_FETCHES, self._descriptors)
         width = Width(min(opening, most), most, opening, cores=None)
-        return self._lane("loop", fixed, width, 0.0, shape.stream or shape.batched)
+        lane = self._lane("loop", fixed, width, 0.0, shape.stream or shape.batched)
+        lane.venue = Venue.LOOP
+        return lane
 
     def _blocking_lanes(self, shape: Shape, isolation: Isolation) -> list[Lane]:
         options = self._options

@@ -3,7 +3,7 @@
 import math
 
 from aioloader._engine.board import Board
-from aioloader._engine.work import Lane
+from aioloader._engine.work import Lane, Venue
 from aioloader._options import Options
 
 _UNKNOWN_SAMPLE_BYTES = 4 << 20
@@ -31,7 +31,7 @@ class Lookahead:
             wanted = 1 + math.ceil((samples + self.extra) / self.batch_size)
         else:
             workers = options.num_workers or max(
-                2, *(lane.limit for lane in board.lanes if lane.local), 0
+                2, *(lane.limit for lane in board.lanes if lane.venue is Venue.THREADS), 0
             )
             wanted = self._factor * workers
         batch_bytes = (board.sample_bytes or _UNKNOWN_SAMPLE_BYTES) * self.batch_size
@@ -49,6 +49,6 @@ class Lookahead:
         """Samples that keep `lane` busy. A batch of waits takes as long as its slowest."""
         if lane.whole:
             return 2 * lane.limit * self.batch_size
-        if lane.on_loop or (lane.limit >= _WIDE and lane.chunk == 1):
+        if lane.venue is Venue.LOOP or (lane.limit >= _WIDE and lane.chunk == 1):
             return max(4, 2 * lane.bundle) * lane.limit
         return 2 * lane.limit * min(lane.chunk, self.batch_size)

@@ -71,7 +71,7 @@ class LoopStaff:
     async def _supervise(self, contexts: Sequence[Any], holder: stays.Holder) -> None:
         with contextlib.ExitStack() as held:
             self._cpu = thread_time()
-            held.enter_context(torch_draws.switched_on())
+            held.enter_context(torch_draws.switched_on(self._steps.options.isolate_rng))
             if not self._borrowed:
                 held.enter_context(thread_state.single_threaded())
             try:

@@ -1,10 +1,10 @@
 """Books a finished job: for the statistics, and for the tuning of its lane."""
 
 from aioloader._engine.tuning import chunk_size
-from aioloader._engine.work import Job, Outcome, Step
+from aioloader._engine.work import Job, Outcome, Step, Venue
 from aioloader._stats.meters import Meters, Span
 
-_COMPUTING = 5
+_COMPUTING = 15
 """Samples that only compute gain nothing from being spread out, so their chunks are longer."""
 
 
@@ -30,7 +30,7 @@ def _measure_job(job: Job, outcome: Outcome, meters: Meters) -> None:
     failed = outcome.error is not None
     count = (len(outcome.values) + failed if step.divisible else len(indices)) or 1
     if step is Step.COLLATE:
-        meters.stages["collate"].record(1, seconds, 1 if lane.on_loop else lane.limit)
+        meters.stages["collate"].record(1, seconds, 1 if lane.venue is Venue.LOOP else lane.limit)
     else:
         meters.stages[step.stage].record(count, seconds, lane.limit)
     if step.divisible:

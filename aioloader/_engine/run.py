@@ -165,7 +165,7 @@ class Run:
             )
         with board:
             for lane in layout.on_consumer:
-                lane.summon, lane.gated, lane.on_consumer = self._hand.summon, True, True
+                lane.summon = self._hand.summon
             for lane in layout.on_threads:
                 lane.summon = self._staff.summon
             fixed = options.num_workers if layout.on_threads else 0
@@ -186,7 +186,7 @@ class Run:
                 )
             loop = private.loop
         self._tasks = LoopStaff(self.board, self.steps, lane, self._kit, loop)
-        lane.summon, lane.on_loop = self._tasks.summon, True
+        lane.summon = self._tasks.summon
         if private is not None:
             self._tasks.on_end = private.extend()
         self._tasks.start(self._spec.shape.contexts, self._resources.holder, private is None)
@@ -232,7 +232,7 @@ class Run:
         token = SCOPE.set(None)
         try:
             with (
-                torch_draws.switched_on(),
+                torch_draws.switched_on(self.steps.options.isolate_rng),
                 thread_state.single_threaded(),
                 thread_state.default_modes(),
             ):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from operator import itemgetter
 from time import perf_counter, thread_time
 from types import CoroutineType
 from typing import Any
@@ -89,11 +90,11 @@ class Steps:
         batch, step = job.batch, job.step
         try:
             if step is Step.FETCH:
-                if type(kit.dataset) in (list, tuple, range):
+                if type(kit.dataset) in (list, tuple, range) and len(job.slots) > 1:
                     # None of the user's code runs, so there is nothing to seed or time.
                     with contextlib.suppress(LookupError, TypeError):
-                        indices = map(batch.indices.__getitem__, job.slots)
-                        return self._sized(job, [kit.dataset[index] for index in indices])
+                        indices = itemgetter(*job.slots)(batch.indices)
+                        return self._sized(job, list(itemgetter(*indices)(kit.dataset)))
                 fetch = kit.dataset.__getitem__ if not self.batched else _one_of(kit.dataset)
                 return self._each(job, fetch, batch.indices, self.options.transform is None)
             if step is Step.TRANSFORM:

@@ -17,6 +17,7 @@ from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.kits import Kit
 from aioloader._isolation.scope import SCOPE
+from aioloader._workers import host
 from aioloader._workers.threads import Crew, Thread, Worker
 
 MOST_ABANDONED = 64
@@ -116,9 +117,9 @@ class ThreadStaff:
             self._board.fail(error)
 
     def _shift(self, hand: ThreadHand, worker: Worker) -> None:
-        hand.thread = worker.thread
-        board = self._board
-        with torch_draws.switched_on(), thread_state.single_threaded():
+        hand.thread, hand.clock = worker.thread, host.thread_clock()
+        board, routed = self._board, self._steps.options.isolate_rng
+        with torch_draws.switched_on(routed), thread_state.single_threaded():
             try:
                 if worker.kit is None and not board.stopped:
                     self._equip(worker)

@@ -11,6 +11,7 @@ _HEADROOM = 2.0
 """A width settles where latency is this many times the unloaded latency."""
 _TIGHT_HEADROOM = 1.35
 _BUSY = 0.7
+_COMPUTING = 0.75
 _ONE_CORE = 1.35
 """Threads that take turns with the GIL use up to this many cores, system calls included."""
 _OVERLOADED = 2.6
@@ -18,6 +19,7 @@ _THROTTLED = 0.15
 _CHEAP_SECONDS = 50e-6
 _HEAVY_SECONDS = 1e-3
 _RECHECK_SECONDS = 30.0
+_HICCUP_SECONDS = 0.04
 _LARGEST_CHUNK = 256
 _BUNDLE = 6
 
@@ -65,12 +67,13 @@ class Width:
         crowded = self.cores and self.base and self.limit >= 2 * self.opening and self.gil
         return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
 
-    def stall(self, idle: bool) -> None:
-        """The lane is full and the consumer waits. If `idle`, no job has computed or finished."""
-        unmeasured = self.base is None and self.limit >= self.opening
-        if self.limit < 4 * self.opening and (
-            unmeasured or (idle and (self.base is None or self.computing))
-        ):
+    def stall(self, idle: float) -> None:
+        """The lane is full and the consumer waits. No job has computed for `idle` seconds."""
+        if self.base is None:
+            waits = idle > 0 or self.limit >= self.opening
+        else:  # work that was seen to compute may only have been kept off the CPU for a moment
+            waits = self.computing and idle > _HICCUP_SECONDS + self.base
+        if waits and self.limit < 4 * self.opening:
             self._set(min(max(self.opening, 2 * self.limit), 4 * self.opening))
             self.base, self.computing, self.descent = None, False, None
 
@@ -81,6 +84,8 @@ class Width:
             self._set(self.limit)
             return
         self.ceiling *= 1 + min(window.seconds, 1.0) / 2
+        if self.descent is not None and self.cores and window.cpu > _COMPUTING * window.latency:
+            self.descent = None  # no thread waits any more, so this latency is the unloaded one
         if self.descent is not None:
             self._descend(window.latency)
             return
@@ -111,7 +116,7 @@ class Width:
     def _grow(self, factor: float, window: Window, base: float) -> None:
         """Grow, but not far past the width that would keep the usable cores busy."""
         if self.cores is None:
-            cores = 1.1
+            cores = 1.3
         elif self.gil and window.cores_used < _ONE_CORE:
             cores = 1.3 * max(1, window.cores_used)
         else:
@@ -121,7 +126,7 @@ class Width:
     def _fit_threads(self, window: Window, base: float, first: bool) -> bool:
         """Apply what only holds for threads. Return True if that settles the width."""
         assert self.cores is not None
-        self.computing = window.cpu > 0.75 * base
+        self.computing = window.cpu > _COMPUTING * base
         idle = window.cores_used < 0.4 and window.latency > _CHEAP_SECONDS
         if window.pressed and idle and self.limit < self.opening:
             self.base, self.computing = window.latency, False

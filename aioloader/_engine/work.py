@@ -101,6 +101,8 @@ class Hand:
         self.lanes = lanes
         self.job: Job | None = None
         self.retired = False
+        self.clock: int | None = None
+        """The CPU clock of a worker thread."""
 
     def collates(self, batch: Batch) -> bool:
         """Whether this hand should collate a batch whose last sample it has finished."""
@@ -144,6 +146,15 @@ class Tally:
     """Seconds and samples of jobs that began under the present limit."""
 
 
+class Venue(enum.Enum):
+    """Where a lane's jobs do their work."""
+
+    THREADS = enum.auto()
+    EXECUTOR = enum.auto()  # a worker thread only hands them over
+    LOOP = enum.auto()
+    CONSUMER = enum.auto()
+
+
 class Lane:
     """A queue of jobs, earliest batch first, and a limit on how many run at once."""
 
@@ -167,10 +178,8 @@ class Lane:
         self.exclusive = False
         """The consumer may use what its jobs use, so it is not released while one runs."""
         self.unused = False
-        self.on_consumer = False
-        self.on_loop = False
-        self.local = False
-        """Its jobs run Python code on this interpreter's worker threads."""
+        """It gets a job only in rare cases, so it needs no look-ahead."""
+        self.venue = Venue.THREADS
         self.summon: Callable[[Lane], None] = lambda lane: None
         self.changed = 0.0
         self.tally: Tally | None = None

@@ -5,7 +5,9 @@ import math
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from aioloader._errors import warn
@@ -66,6 +68,25 @@ def spare_descriptors() -> int:
     except OSError:
         used = limit // 2
     return max(2, (limit - used) // 2)
+
+
+def thread_clock() -> int | None:
+    """The CPU clock of the calling thread, where other threads can read it."""
+    reader = getattr(time, "pthread_getcpuclockid", None)
+    return reader(threading.get_ident()) if reader else None
+
+
+def process_cpu(clocks: Iterable[int | None]) -> float:
+    """CPU seconds of the process, up to date for the threads that have `clocks`.
+
+    Linux adds a running thread's time every few milliseconds, or when its own clock is read. In
+    between, a busy thread would pass for one that waits.
+    """
+    for clock in clocks:
+        if clock is not None:
+            with contextlib.suppress(OSError):  # the thread has ended
+                time.clock_gettime(clock)
+    return time.process_time()
 
 
 def report_gil_switched_on() -> None:

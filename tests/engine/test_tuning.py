@@ -96,14 +96,29 @@ def test_it_backs_off_from_a_store_that_refuses_and_comes_back():
 
 def test_a_stall_opens_up_only_before_latency_is_known():
     width = on_threads()
-    for idle, expected in ((False, 2), (True, 32), (False, 64), (True, 128), (True, 128)):
+    for idle, expected in ((0, 2), (0.001, 32), (0, 64), (0.001, 128), (0.001, 128)):
         width.stall(idle)
         assert width.limit == expected
     width = on_loop()
     World(0.03, 0.002).run(width, 2)
     before = width.limit
-    width.stall(idle=True)
+    width.stall(idle=1)
     assert width.limit == before
+
+
+def test_computing_is_not_taken_for_waiting_after_a_hiccup():
+    width = on_threads()
+    World(0, 0.004, 2).run(width, 1)
+    width.stall(idle=0.01)
+    assert width.limit == 2
+    width.stall(idle=0.1)
+    assert width.limit == 32
+
+
+def test_the_way_down_to_a_thread_a_core_never_leaves_a_core_idle():
+    width, world = Width(32, 256, 32, 2), World(0, 0.004, 2)
+    assert min(world.run(width, 0.01) for _ in range(20)) == 1
+    assert width.limit == 2
 
 
 def test_the_gil_watch():
