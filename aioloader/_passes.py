@@ -90,7 +90,8 @@ class Pass:
             self._failed = None
         if run is not None and run.governor is not None and self._step_began is not None:
             wall, cpu = self._step_began
-            run.governor.step_needs_gil = step_needs_gil(perf_counter() - wall, thread_time() - cpu)
+            tuner = run.governor.tuner
+            tuner.step_needs_gil = step_needs_gil(perf_counter() - wall, thread_time() - cpu)
 
     def poll(self, ring: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Any:
         """Return the next batch, or a `Signal`. After `WAIT`, `ring` is called for any news."""

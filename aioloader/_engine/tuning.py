@@ -24,6 +24,26 @@ _LARGEST_CHUNK = 256
 _BUNDLE = 6
 
 
+class Tick(NamedTuple):
+    """What the process did while the governor slept."""
+
+    now: float
+    seconds: float
+    delay: float
+    """How late the governor woke."""
+    cores_used: float
+
+    @property
+    def computes(self) -> bool:
+        """Threads that use a whole core may be computing, and more would only queue."""
+        return self.cores_used >= 0.85
+
+    @property
+    def quiet(self) -> bool:
+        """After a late wake, low CPU use may only mean that the process was not scheduled."""
+        return self.cores_used < 0.4 and self.delay < self.seconds / 2
+
+
 class Window(NamedTuple):
     """What a lane did since its width was last judged. Times are seconds a sample."""
 

@@ -4,6 +4,8 @@ import math
 import os
 import sys
 import sysconfig
+import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -91,3 +93,12 @@ def test_a_gil_that_an_import_switched_on_is_reported_once(monkeypatch):
             list(AioLoader(range(2)))
     assert len(caught) == 1
     assert "PYTHON_GIL=0" in str(caught[0].message)
+
+
+def test_the_clock_of_a_thread_that_has_ended_is_passed_over():
+    clocks = [None, host.thread_clock()]
+    thread = threading.Thread(target=lambda: clocks.append(host.thread_clock()))
+    thread.start()
+    thread.join()
+    assert len(set(clocks)) == 3
+    assert time.process_time() <= host.process_cpu(clocks) <= time.process_time()
