@@ -66,7 +66,7 @@ class Iterator(_Handle):
                         self._bell.get(timeout=min(left, _LONGEST_BLOCK))
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
-                work.stop()
+                work.abort()
             del self  # a traceback that is kept must not keep the pass running
             raise
         if value is Signal.END:
@@ -101,7 +101,9 @@ class AsyncIterator(_Handle):
                 if (left := deadline - monotonic()) <= 0:
                     raise self._timed_out()
                 await bell.wait(min(left, _LONGEST_BLOCK))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                work.abort()
             work.end_wait()
             raise
         finally:

@@ -105,7 +105,7 @@ class Pass:
                 run = self.run or self._start(ring, loop)
                 batch = self._claim(run)
             except BaseException:
-                self.stop()
+                self.abort()
                 raise
             if batch is None:
                 if run.stopped and not run.drained:
@@ -215,6 +215,12 @@ class Pass:
         else:
             self._ended = True
             self._close_bar(finished=True)
+
+    def abort(self) -> None:
+        """Stop after an exception on the consumer's thread, which may have come from a signal."""
+        if self.run is not None:
+            self.run.board.recover()
+        self.stop()
 
     def stop(self) -> None:
         """Signal the work to end. It may run inside a finaliser, on any thread."""

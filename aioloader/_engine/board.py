@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
+from typing import Any
 
 from aioloader._engine.ledger import Ledger
 from aioloader._engine.measuring import measure
@@ -21,7 +22,7 @@ class Board:
     def __init__(
         self, options: Options, meters: Meters, lanes: Sequence[Lane], ledger: Ledger
     ) -> None:
-        self.lock = threading.Lock()
+        self.lock: Any = threading.RLock()  # not to re-enter, but because it knows its owner
         self.meters, self.lanes, self.ledger = meters, lanes, ledger
         self.window: deque[Batch] = deque()
         self.running: set[Job] = set()
@@ -53,6 +54,19 @@ class Board:
             self.lock.release()
         for action in deferred:
             action()
+
+    def recover(self) -> None:
+        """Called by the consumer after an exception. Ctrl-C can land where no `finally` runs."""
+        while self.lock._is_owned():
+            self.lock.release()
+
+    def discard_if_free(self) -> None:
+        """Once stopped. If the lock is held, its holder discards on leaving."""
+        if not self.lock._is_owned() and self.lock.acquire(blocking=False):
+            try:
+                self.discard()
+            finally:
+                self.lock.release()
 
     def _dispatch(self) -> None:
         if self.stopped:

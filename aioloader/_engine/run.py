@@ -262,9 +262,7 @@ class Run:
         elif board.fatal is not None:
             self._resources.forget_crew()
         self.steps.buffers.close()
-        if board.lock.acquire(blocking=False):  # otherwise its holder does this on leaving
-            board.discard()
-            board.lock.release()
+        board.discard_if_free()
         board.ring()
 
     def idle_threads(self) -> list[Thread]:

@@ -17,11 +17,14 @@ class Notebook:
     def run(self, cell, interrupt_at=None):
         """Return the name of the cell's error or else its last value. Stderr must be empty."""
         outputs = {"stderr": "", "value": None}
+        self.displayed = []
 
         def receive(message):
             content = message["content"]
             if message["msg_type"] == "execute_result":
                 outputs["value"] = ast.literal_eval(content["data"]["text/plain"])
+            elif message["msg_type"] == "display_data":
+                self.displayed.append(content["data"])
             elif content.get("name") == "stderr":
                 outputs["stderr"] += content["text"]
             elif interrupt_at and interrupt_at in content.get("text", ""):
@@ -49,8 +52,7 @@ def notebook(tmp_path_factory):
         client.wait_for_ready(4 * PATIENCE)
         notebook = Notebook(manager, client)
         imports = """
-            import asyncio, threading, warnings
-            warnings.filterwarnings("ignore", "IProgress not found")
+            import asyncio, threading
             from aioloader import AioLoader
             from tests.integration.jobs import seeded_loader
             from tests.support import AsyncNumbers, Numbers, flat
@@ -74,6 +76,13 @@ def test_top_level_async_for(notebook):
         flat(batches)
     """
     assert notebook.run(cell) == read_epoch()
+
+
+def test_progress_is_a_widget(notebook):
+    assert notebook.run("flat(AioLoader(Numbers(8), 2, progress=True))") == list(range(8))
+    [shown] = notebook.displayed
+    assert "application/vnd.jupyter.widget-view+json" in shown
+    assert "epoch 0" in shown["text/plain"]
 
 
 @pytest.mark.parametrize("loop", ["for", "async for"])
