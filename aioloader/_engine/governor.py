@@ -43,11 +43,11 @@ class Governor:
         last = active = perf_counter()
         cpu = process_time()
         while not board.stopped:
-            asleep = perf_counter()
+            asleep, slept = perf_counter(), host.thread_sleeps()
             pause = max(0.0, min(tick, due - asleep))
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=pause)
-            now = perf_counter()
+            now, sleeps = perf_counter(), host.thread_sleeps() - slept
             with board:
                 jobs = board.running if now - last < _STEADY_TICK else ()
                 clocks = (job.hand.clock for job in itertools.islice(jobs, 4) if job.hand)
@@ -56,7 +56,7 @@ class Governor:
                 if now - last >= _FIRST_TICK:
                     seconds = now - last
                     cores_used = (cpu - cpu_before) / seconds
-                    self.tuner.tune(Tick(now, seconds, seconds - pause, cores_used))
+                    self.tuner.tune(Tick(now, seconds, seconds - pause, cores_used, sleeps))
                 if board.running or board.ledger.retries or board.waiting_since is not None:
                     active = now
                 dormant = now - active > _DORMANT_AFTER

@@ -67,7 +67,8 @@ class Tuner:
         if suspects:
             lane = max(suspects, key=lambda lane: (lane.tuned.gil.bound, used[lane]))
             if lane.tuned.gil.bound or _may_hold_gil(lane):
-                lane.tuned.gil.probe(tick.now, tick.delay, tick.cores_used, sys.getswitchinterval())
+                interval = sys.getswitchinterval()
+                lane.tuned.gil.probe(tick.now, tick.gil_delay, tick.cores_used, interval)
 
     def _unstall(self, lane: Lane, now: float, idle: float) -> None:
         if lane.tuned.gil.bound:

@@ -32,6 +32,13 @@ class Tick(NamedTuple):
     delay: float
     """How late the governor woke."""
     cores_used: float
+    sleeps: int
+    """How often the governor gave up its core, or 0 if that is not known."""
+
+    @property
+    def gil_delay(self) -> float:
+        """Waiting for the GIL is a second sleep. Waiting for a core on a busy machine is not."""
+        return 0.0 if self.sleeps == 1 else self.delay
 
     @property
     def computes(self) -> bool:

@@ -13,6 +13,9 @@ from pathlib import Path
 from aioloader._errors import warn
 from aioloader._stats.report import gil_enabled
 
+if sys.platform != "win32":
+    import resource
+
 _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 _warned_of_gil = False
@@ -58,8 +61,6 @@ def spare_descriptors() -> int:
     """How many reads may each hold a descriptor, leaving half of those free to the program."""
     if sys.platform == "win32":
         return sys.maxsize
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if limit == resource.RLIM_INFINITY:
         return sys.maxsize
@@ -87,6 +88,13 @@ def process_cpu(clocks: Iterable[int | None]) -> float:
             with contextlib.suppress(OSError):  # the thread has ended
                 time.clock_gettime(clock)
     return time.process_time()
+
+
+def thread_sleeps() -> int:
+    """How often the calling thread has given up its core, or 0 where that is not counted."""
+    if sys.platform != "linux":
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def report_gil_switched_on() -> None:

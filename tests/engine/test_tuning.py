@@ -139,6 +139,11 @@ def test_the_gil_watch():
     assert not watch.bound
 
 
+def test_a_late_wake_on_a_busy_machine_is_not_blamed_on_the_gil():
+    late = [tuning.Tick(0, 0.03, 0.005, 1.0, sleeps).gil_delay for sleeps in (0, 1, 3)]
+    assert late == [0.005, 0, 0.005]
+
+
 def test_a_sleeping_step_needs_no_protection():
     assert not tuning.step_needs_gil(wall=0.1, cpu=1e-4)
     assert tuning.step_needs_gil(wall=0.467, cpu=0.003)

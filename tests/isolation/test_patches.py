@@ -124,7 +124,7 @@ def test_seeded_draws_are_the_libraries_own(patched):
         "random.randint",
         "np.random.rand",
         "np.random.seed",
-        "torch.manual_seed",
+        "torch.random.manual_seed",  # importing torch._dynamo makes torch.manual_seed unpicklable
         "torch.get_rng_state",
         "torch.utils.data.get_worker_info",
     ],

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import statistics
 import time
 
 import pytest
@@ -90,9 +91,10 @@ def test_the_gil_is_the_bottleneck_and_the_step_runs_alone(tmp_path):
 
 
 def test_work_that_releases_the_gil_is_not_blamed_on_it():
+    """A busy machine can mislead the verdict for a few batches, until later probes correct it."""
     block = bytes(2**22)
-    stats = finished(AioLoader(range(100), 4, transform=lambda _: hashlib.sha512(block).digest()))
-    assert stats.bottleneck == "transform"
+    loader = AioLoader(range(300), 4, transform=lambda _: hashlib.sha512(block).digest())
+    assert statistics.mode(loader.stats().bottleneck for _ in loader) == "transform"
 
 
 def test_the_report_fits_on_a_screen_and_is_frozen():
