@@ -97,5 +97,5 @@ class LeakWatch:
         legacy = GLOBALS["numpy"].get_state(legacy=False)["state"]
         return {
             "random": GLOBALS["python"].getstate(),
-            "numpy.random": [np.asarray(part).tolist() for part in legacy.values()],
+            "numpy.random": [np.asarray(part).tobytes() for part in legacy.values()],
         }
