@@ -1,5 +1,6 @@
 """Time aioloader, untuned, against its peers at their best settings.
 
+Without --only, it goes on to time the first batch and a dataset ten times the size.
 Exits non-zero if aioloader could not be timed. A missed target is only reported.
 """
 
@@ -126,6 +127,11 @@ def main() -> int:
         published = decode(publish.record("benchmarks", encode(results)))
         publish.write_section("benchmarks", report.render(published))
         chart.draw(published, publish.PAGE.with_name("benchmarks.svg"))
+    if len(rows) == len(ROWS):
+        costs = (sys.executable, "-m", "benchmarks.costs", "--only", "first-batch", "scale")
+        sys.stdout.flush()
+        if status := subprocess.run([*costs, *["--write"] * args.write]).returncode:
+            return status
     ran = [result for result in results.values() if result.environment]
     return int(OURS in args.contenders and any(OURS not in result.figures for result in ran))
 
