@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 T = TypeVar("T")
+
+_cap = threading.local()
 
 
 @functools.cache
@@ -23,15 +26,23 @@ def _native(name: str) -> Callable[[int], int]:
 
 @contextlib.contextmanager
 def single_threaded() -> Iterator[None]:
-    """Run this thread's ops on one core. `torch.set_num_threads` would reach other threads."""
-    threads = torch.get_num_threads()  # also makes torch initialise the thread now, not later
-    _native("omp_set_num_threads")(1)
-    mkl_threads = _native("MKL_Set_Num_Threads_Local")(1)
+    """Run this thread's ops on one core. `torch.set_num_threads` would reach other threads.
+
+    Uses may overlap in any order, as passes on one loop do.
+    """
+    cap = _cap.__dict__  # this thread's, whichever thread finalises the generator
+    if not cap.get("users"):
+        cap["openmp"] = torch.get_num_threads()  # also makes torch initialise the thread now
+        _native("omp_set_num_threads")(1)
+        cap["mkl"] = _native("MKL_Set_Num_Threads_Local")(1)
+    cap["users"] = cap.get("users", 0) + 1
     try:
         yield
     finally:
-        _native("omp_set_num_threads")(threads)
-        _native("MKL_Set_Num_Threads_Local")(mkl_threads)
+        cap["users"] -= 1
+        if not cap["users"]:
+            _native("omp_set_num_threads")(cap["openmp"])
+            _native("MKL_Set_Num_Threads_Local")(cap["mkl"])
 
 
 _UNCHANGED = contextlib.nullcontext()

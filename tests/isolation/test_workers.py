@@ -191,7 +191,7 @@ def test_workers_are_single_threaded_and_other_threads_are_not(tmp_path):
         import torch
         from torch.utils.data import get_worker_info
         from aioloader import AioLoader
-        from tests.support import KINDS, Numbers
+        from tests.support import KINDS, AsyncNumbers, Numbers
 
         def in_new_thread():
             with ThreadPoolExecutor(1) as pool:
@@ -207,6 +207,14 @@ def test_workers_are_single_threaded_and_other_threads_are_not(tmp_path):
                 for count in AioLoader(kind(3, read), None, num_workers=workers):
                     assert (count, torch.get_num_threads(), in_new_thread()) == (1, 3, 3)
         assert (torch.get_num_threads(), in_new_thread()) == (3, 3)
+
+        # Passes share the private loop, and the first to begin may be the first to end.
+        first, second = (AioLoader(AsyncNumbers(2000, read), None, concurrency=1) for _ in "12")
+        early, late = iter(first), iter(second)
+        assert next(early) == next(late) == 1
+        first.close()
+        assert set(late) == {1}
+
         ids = AioLoader(Numbers(1, lambda _: get_worker_info().id), None, num_workers=1)
         assert list(ids) == [0]
         """,
