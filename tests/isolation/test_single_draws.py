@@ -5,10 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aioloader import AioLoader
-from tests.isolation.tools import forks, samples, stock
+from tests.isolation.tools import Passes, forks, samples, stock
 from tests.support import Numbers, plain
 
 
@@ -99,15 +98,6 @@ def test_a_stream_draws_what_it_would_in_a_worker_process():
     expected = stock(Draws(), batch_size=None, num_workers=1)
     torch.manual_seed(0)
     assert plain(list(AioLoader(Draws(), batch_size=None, num_workers=1))) == expected
-
-
-class Passes(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # spares importing it
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("mode", [Passes, torch.inference_mode, lambda: torch.device("cpu")])

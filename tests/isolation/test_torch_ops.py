@@ -3,11 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aioloader import AioLoader
 from aioloader._isolation.torch_draws import _KEY_NAME, RANDOM_OPS
-from tests.isolation.tools import samples
+from tests.isolation.tools import Passes, samples
 from tests.support import AsyncNumbers, Numbers, plain
 
 aten = torch.ops.aten
@@ -24,16 +23,6 @@ def out():
 def attention():
     x = torch.ones(1, 1, 8, 8)
     return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
-
-
-class Passes(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # spares importing it
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert (kwargs or {}).get("generator") is None
-        return func(*args, **(kwargs or {}))
 
 
 def under_a_mode():

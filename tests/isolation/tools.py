@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from aioloader import AioLoader
@@ -31,6 +32,16 @@ class Meeting:
         if seats.acquire(blocking=False):
             assert complete.wait(PATIENCE), "no other thread came"
         complete.set()
+
+
+class Passes(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # spares importing it
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert (kwargs or {}).get("generator") is None
+        return func(*args, **(kwargs or {}))
 
 
 def alone():
