@@ -92,11 +92,13 @@ def test_a_used_loader_works_in_a_child_that_the_user_forks(tmp_path):
 
 
 PROGRAM = """
-    import asyncio, signal, sys, threading, torch
+    import asyncio, logging, signal, sys, threading, torch
     from aioloader import AioLoader
     from tests.support import AsyncNumbers, Numbers
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # Development mode logs callbacks over 0.1 s, and one garbage collection takes longer.
+    logging.getLogger("asyncio").addFilter(lambda record: " took " not in record.getMessage())
     case, how = sys.argv[1:]
     said = threading.Lock()
 
