@@ -13,7 +13,7 @@ import torch
 
 import aioloader
 from aioloader import AioLoader
-from tests.support import KINDS, PATIENCE, flat, run_script
+from tests.support import KINDS, PATIENCE, flat, loader_threads, run_script, wait_until
 
 
 class Corrupt(Exception):
@@ -78,8 +78,12 @@ def test_break_cancels_what_the_executor_has_not_started():
         loader = AioLoader(
             range(99), num_workers=4, transform=transform, executor=executor, timeout=0.5
         )
-        with loader, pytest.raises(RuntimeError, match="timed out"):
-            list(loader)
+        batches = iter(loader)
+        while not ran:
+            with pytest.raises(RuntimeError, match="timed out"):
+                next(batches)
+        batches.close()
+        wait_until(lambda: not loader_threads())
         release.set()
     assert len(ran) == 1
 
