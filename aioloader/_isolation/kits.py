@@ -49,17 +49,21 @@ class Isolation:
         self._dataset, self._shape, self._options = dataset, shape, options
         self._init_lock = threading.Lock()
         functions = {"transform": options.transform, "collate_fn": options.collate_fn}
+        surveys: dict[str, Survey | None] = {}
         if options.isolate_rng:
             roots = functions if shape.stream else {"dataset": dataset, **functions}
-            for name, root in roots.items():
-                if root is not None:
-                    setup.route_kept(name, root)
+            surveys = {
+                n: setup.route_kept(n, root) for n, root in roots.items() if root is not None
+            }
 
         shared = {id(part) for part in shape.awaited}
-        copied = options.num_workers or (options.worker_init_fn and options.num_workers is None)
-        own_state = shape.stream and bool(copied)
-        self._survey = Survey(shared=shared, stream=dataset if own_state else None)
-        self._survey.add("dataset", dataset)
+        if (walked := surveys.get("dataset")) and all(surveys.values()) and not shared:
+            self._survey = walked
+        else:
+            copied = options.num_workers or (options.worker_init_fn and options.num_workers is None)
+            own_state = shape.stream and bool(copied)
+            self._survey = Survey(shared=shared, stream=dataset if own_state else None)
+            self._survey.add("dataset", dataset)
         of_functions = Survey(shared=shared)
         for name, root in functions.items():
             self._survey.add(name, root)

@@ -15,6 +15,7 @@ from aioloader._isolation import (
     parts,
     patching,
     torch_draws,
+    vision,
     worker_info,
 )
 from aioloader._isolation.scope import SCOPE
@@ -46,12 +47,17 @@ def adapt_libraries(survey: Survey) -> None:
         libraries.adapt(names)
 
 
-def route_kept(name: str, root: Any) -> None:
-    """Route the generator objects and early-bound random functions that `root` holds."""
+def route_kept(name: str, root: Any) -> Survey | None:
+    """Route the generator objects and early-bound random functions that `root` holds.
+
+    Return the survey of `root` if there were none, so that it still holds.
+    """
     with _lock:
         survey = Survey()
         survey.add(name, root)
         patching.rebind(survey.modules)
+        if torch_draws.is_installed():
+            vision.adapt(survey.modules)
         for place in survey.early_bound:
             _swap(place, patching.replacement_for(place.value))
         stand_ins: dict[int, Any] = {}
@@ -71,6 +77,7 @@ def route_kept(name: str, root: Any) -> None:
             routed = stand_ins[id(generator)]
             bound = generator is not place.value
             _swap(place, getattr(routed, place.value.__name__) if bound else routed)
+        return None if stand_ins or survey.early_bound else survey
 
 
 def _swap(place: Place, value: Any) -> None:

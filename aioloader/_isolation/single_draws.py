@@ -24,26 +24,20 @@ _SPARE = slice(5016, 5024)
 
 def _uniform(general: Kernel) -> Kernel:
     def kernel(out: Tensor, low: float = 0.0, high: float = 1.0, generator: Any = None) -> Any:
-        usual = generator is None and out.dtype is float32 and -1e37 < low < high < 1e37
-        if not usual or not (address := _address(out)):
-            return general(out, low, high, generator=generator)
-        cell = c_float.from_address(address)
-        cell.value = low + (high - low) * (_bits() >> 40) * 2.0**-24
-        if cell.value >= high:  # by rounding
-            cell.value = low
-        return out
+        address = generator is None and out.dtype is float32 and _address(out)
+        if address and write_uniform(address, low, high):
+            return out
+        return general(out, low, high, generator=generator)
 
     return kernel
 
 
 def _integer(general: Kernel) -> Kernel:
     def kernel(out: Tensor, low: int, high: Any, generator: Any = None) -> Any:
-        # In a wider range, the remainder would be biased.
-        usual = generator is None and out.dtype is int64 and high and 0 < high - low <= 2**32
-        if not usual or not (address := _address(out)):
-            return general(out, low, high, generator=generator)
-        c_int64.from_address(address).value = low + _bits() % (high - low)
-        return out
+        address = generator is None and high is not None and out.dtype is int64 and _address(out)
+        if address and write_integer(address, low, high):
+            return out
+        return general(out, low, high, generator=generator)
 
     return kernel
 
@@ -55,7 +49,7 @@ SHORTCUTS = {"uniform_": _uniform, "random_.from": _integer}
 def _address(out: Tensor) -> int:
     """Where to write the number, or 0 if `out` must be filled from a generator."""
     scope = SCOPE.get()
-    if scope is None or not scope.routed or not _state(scope) or _len_torch_dispatch_stack():
+    if scope is None or not begin(scope) or _len_torch_dispatch_stack():
         return 0
     plain = type(out) is Tensor and out.is_cpu and not out.requires_grad
     try:
@@ -64,9 +58,9 @@ def _address(out: Tensor) -> int:
         return 0
 
 
-def _state(scope: Scope) -> int:
-    """The state of the scope's stream of single draws, or 0 if they come from its generator."""
-    if scope.imitates:
+def begin(scope: Scope) -> int:
+    """The state of the scope's stream of single draws, or 0 if they come from a generator."""
+    if scope.imitates or not scope.routed:
         return 0
     if scope.made is None:
         scope.made = {}
@@ -74,6 +68,25 @@ def _state(scope: Scope) -> int:
     if state is None:
         state = scope.made[_NAME] = (scope.key + scope.position * 0xD1B54A32D192ED03) & _WORD or 1
     return state
+
+
+def write_uniform(address: int, low: float, high: float) -> bool:
+    """Draw a float32 from the stream that was begun. Return False for bounds left to torch."""
+    if not -1e37 < low < high < 1e37:
+        return False
+    cell = c_float.from_address(address)
+    cell.value = low + (high - low) * (_bits() >> 40) * 2.0**-24
+    if cell.value >= high:  # by rounding
+        cell.value = low
+    return True
+
+
+def write_integer(address: int, low: int, high: int) -> bool:
+    """Likewise an int64. In a wider range, the remainder would be biased."""
+    if not (0 < high - low <= 2**32 and abs(low) < 2**62):
+        return False
+    c_int64.from_address(address).value = low + _bits() % (high - low)
+    return True
 
 
 def _bits() -> int:
@@ -89,7 +102,7 @@ def _bits() -> int:
 def save(scope: Scope) -> Tensor:
     """The state of the scope's torch generator, with that of its single draws inside."""
     state: Tensor = scope.generator("torch").get_state()
-    state.numpy()[_SPARE] = list(_state(scope).to_bytes(8, "little"))
+    state.numpy()[_SPARE] = list(begin(scope).to_bytes(8, "little"))
     return state
 
 

@@ -75,6 +75,10 @@ def install() -> None:
         )
 
 
+def is_installed() -> bool:
+    return _key is not None
+
+
 @contextlib.contextmanager
 def switched_on(wanted: bool = True) -> Iterator[None]:
     """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""

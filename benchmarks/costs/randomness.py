@@ -1,10 +1,11 @@
 """The cost of giving each sample its own random generators."""
 
 import math
+import multiprocessing
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from aioloader import AioLoader
@@ -16,7 +17,7 @@ from ..workloads import WORKLOADS, Workload
 from . import Line, overhead
 
 _ON, _OFF = {"isolate_rng": True}, {"isolate_rng": False}
-_PAIRS, _EPOCH = 150, 320
+_PAIRS, _SITTINGS, _EPOCH = 300, 10, 320
 
 
 class Pairs(Virtual):
@@ -26,7 +27,8 @@ class Pairs(Virtual):
 
 def jpeg(fixtures: Fixtures) -> Iterator[Line]:
     """A machine's speed drifts by more than the cost, so short epochs are compared in pairs."""
-    costs = sorted(in_child(partial(_paired_costs, WORKLOADS["jpeg"](fixtures)), timeout=900))
+    sitting = partial(_paired_costs, WORKLOADS["jpeg"](fixtures))
+    costs = sorted(cost for _ in range(_SITTINGS) for cost in in_child(sitting, timeout=300))
     cost, margin = statistics.median(costs), round(0.98 * math.sqrt(_PAIRS))
     low, high = costs[_PAIRS // 2 - margin], costs[_PAIRS // 2 + margin]
     yield Line(
@@ -38,17 +40,31 @@ def jpeg(fixtures: Fixtures) -> Iterator[Line]:
 
 
 def _paired_costs(workload: Workload) -> list[float]:
-    dataset = workload.dataset(_EPOCH)
-    on, off = (AioLoader(dataset, workload.batch_size, True, **each) for each in (_ON, _OFF))
+    on, off = (_timer(workload, options) for options in (_ON, _OFF))
     costs = []
-    for turn in range(_PAIRS):
-        seconds = {}
-        for loader in (on, off)[:: -1 if turn % 2 else 1]:
+    for turn in range(_PAIRS // _SITTINGS + 1):
+        seconds = {timer: timer() for timer in (on, off)[:: -1 if turn % 2 else 1]}
+        costs.append(1 - seconds[off] / seconds[on])
+    return costs[1:]  # the first pair warms up
+
+
+def _timer(workload: Workload, options: dict[str, bool]) -> Callable[[], float]:
+    """Times epochs in a process of their own, which the other loader's patches do not slow."""
+    ours, theirs = multiprocessing.Pipe()
+
+    def serve() -> None:
+        loader = AioLoader(workload.dataset(_EPOCH), workload.batch_size, True, **options)
+        while theirs.recv():
             start = time.perf_counter()
             deque(loader, maxlen=0)
-            seconds[loader] = time.perf_counter() - start
-        costs.append(1 - seconds[off] / seconds[on])
-    return costs
+            theirs.send(time.perf_counter() - start)
+
+    def timer() -> float:
+        ours.send(True)
+        return ours.recv()
+
+    multiprocessing.get_context("fork").Process(target=serve).start()
+    return timer
 
 
 def idle(fixtures: Fixtures) -> Iterator[Line]:
