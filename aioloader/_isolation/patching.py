@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from aioloader._isolation import compiler
+
 _FOUNDATION = (sys.stdlib_module_names - {"random"}) | {"numpy", "sympy", "torch"}
 
 _replacements: dict[int, tuple[object, object]] = {}
@@ -27,6 +29,7 @@ def redirect(function: Any, replacement: Callable[..., Any]) -> None:
     function.__wrapped__ = original
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_to": (replacement, original)}
     function.__code__ = template.__code__.replace(co_name=function.__name__)
+    compiler.exempt(function.__code__)
 
 
 def _trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:

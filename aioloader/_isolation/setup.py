@@ -6,20 +6,25 @@ import threading
 from types import FunctionType
 from typing import Any
 
+from aioloader import _seeds
 from aioloader._errors import warn
 from aioloader._isolation import (
+    compiler,
     generators,
     global_draws,
     kept_generators,
     libraries,
     parts,
     patching,
+    scope,
+    single_draws,
     torch_draws,
     vision,
     worker_info,
 )
-from aioloader._isolation.scope import SCOPE
 from aioloader._isolation.survey import Place, Survey, generator_in
+
+_ROUTING = (generators, global_draws, kept_generators, scope, single_draws, torch_draws, vision)
 
 _lock = threading.RLock()
 _installed: set[str] = set()
@@ -30,6 +35,8 @@ def install(route_draws: bool) -> None:
         if "workers" not in _installed:
             _installed.add("workers")
             worker_info.install()
+            for module in (*_ROUTING, _seeds, worker_info):
+                compiler.exempt_module(module)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_after_fork)
         if route_draws and "draws" not in _installed:
@@ -106,5 +113,5 @@ def _after_fork() -> None:
     """A process forked from a worker thread is not that worker."""
     global _lock
     _lock = threading.RLock()
-    SCOPE.set(None)
+    scope.SCOPE.set(None)
     worker_info.IDENTITY.set(None)

@@ -36,17 +36,12 @@ def adapt(modules: Iterable[str]) -> None:
 
 @functools.cache
 def _stand_in() -> ModuleType:
-    from torch._dynamo.eval_frame import skip_code  # slow to import, but torchvision has done it
-
-    # `torch.compile` takes up the frames that name a torch module, or hold a tensor.
-    module = ModuleType("torch.stand_in")
-    skip_code(_uniform.__code__)
+    module = ModuleType("torch.stand_in")  # `torch.compile` knows torch's modules by their name
     functions = {"empty": _empty, "rand": _rand, "randint": _randint}
     vars(module).update(functions, __getattr__=functools.partial(getattr, torch))
     jit: Any = torch.jit._builtins
     for name, function in functions.items():
         jit._register_builtin(function, f"aten::{name}")
-        skip_code(function.__code__)
     return module
 
 

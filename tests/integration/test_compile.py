@@ -113,3 +113,30 @@ def test_compiler_first_used_after_the_loader(unpatched, tmp_path):
     out, err = run_script(SCRIPT, tmp_path, "loader first")
     assert out == unpatched[0]
     assert "aioloader:" not in err
+
+
+def test_a_graph_break_does_not_expose_the_routing_to_the_compiler(tmp_path):
+    _, err = run_script(
+        """
+        import random, numpy as np, torch
+        from aioloader import rng
+        from tests.isolation.tools import samples
+
+        def breaks(index):
+            drawn = []
+            for _ in range(3):
+                if torch.rand(1) < 0.5:
+                    drawn += [torch.empty(1).uniform_(1, 2).item(), *torch.randn(2).tolist()]
+                state = torch.get_rng_state()
+                drawn += [torch.randint(9, (1,)).item(), random.random(), rng().random()]
+                drawn.append(float(np.random.rand()))
+                torch.set_rng_state(state)
+            return drawn
+
+        forms = breaks, torch.compile(breaks, backend="eager")
+        plain, compiled = (samples(range(12), transform=f, seed=0, num_workers=1) for f in forms)
+        assert compiled == plain
+        """,
+        tmp_path,
+    )
+    assert "aioloader/_isolation" not in err
