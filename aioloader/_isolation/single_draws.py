@@ -25,7 +25,7 @@ _SPARE = slice(5016, 5024)
 def _uniform(general: Kernel) -> Kernel:
     def kernel(out: Tensor, low: float = 0.0, high: float = 1.0, generator: Any = None) -> Any:
         address = generator is None and out.dtype is float32 and _address(out)
-        if address and write_uniform(address, low, high):
+        if address and write_uniform(c_float.from_address(address), low, high):
             return out
         return general(out, low, high, generator=generator)
 
@@ -35,7 +35,7 @@ def _uniform(general: Kernel) -> Kernel:
 def _integer(general: Kernel) -> Kernel:
     def kernel(out: Tensor, low: int, high: Any, generator: Any = None) -> Any:
         address = generator is None and high is not None and out.dtype is int64 and _address(out)
-        if address and write_integer(address, low, high):
+        if address and write_integer(c_int64.from_address(address), low, high):
             return out
         return general(out, low, high, generator=generator)
 
@@ -70,22 +70,21 @@ def begin(scope: Scope) -> int:
     return state
 
 
-def write_uniform(address: int, low: float, high: float) -> bool:
-    """Draw a float32 from the stream that was begun. Return False for bounds left to torch."""
+def write_uniform(cell: c_float, low: float, high: float) -> bool:
+    """Draw from the stream that was begun. Return False for bounds left to torch."""
     if not -1e37 < low < high < 1e37:
         return False
-    cell = c_float.from_address(address)
     cell.value = low + (high - low) * (_bits() >> 40) * 2.0**-24
     if cell.value >= high:  # by rounding
         cell.value = low
     return True
 
 
-def write_integer(address: int, low: int, high: int) -> bool:
-    """Likewise an int64. In a wider range, the remainder would be biased."""
+def write_integer(cell: c_int64, low: int, high: int) -> bool:
+    """Likewise. In a wider range, the remainder would be biased."""
     if not (0 < high - low <= 2**32 and abs(low) < 2**62):
         return False
-    c_int64.from_address(address).value = low + _bits() % (high - low)
+    cell.value = low + _bits() % (high - low)
     return True
 
 

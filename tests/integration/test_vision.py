@@ -94,6 +94,23 @@ def test_seeding_in_a_sample_gives_torchs_own_draws(library):
     assert plain(samples(dataset)) == plain([read(index) for index in range(8)])
 
 
+def test_each_draw_is_a_tensor_of_its_own():
+    def read(_):
+        drawn = [vision._stand_in().rand(1) for _ in range(50)]
+        return drawn, [number.item() for number in drawn]
+
+    kept = samples(Numbers(40, read), num_workers=8)
+    assert all(torch.cat(drawn).tolist() == values for drawn, values in kept)
+    assert len({number.data_ptr() for drawn, _ in kept for number in drawn}) == 2000
+
+
+def test_the_stand_in_follows_later_changes_to_torch():
+    module = vision._stand_in()
+    assert module.exp is module.exp is torch.exp
+    with mock.patch("torch.exp") as exp, mock.patch("torch.rand", return_value=7):
+        assert (module.exp, module.rand(1)) == (exp, 7)
+
+
 @pytest.mark.parametrize(
     "call",
     [
