@@ -27,8 +27,9 @@ _CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")
 _SHORTEST_SECRET = 8
 """Blanking a stand-in such as "test" would only garble the message."""
 
-_first_user: int | None = None
-"""The process that started obstore's threads. A child forked from it has none."""
+_used = False
+_inherited = False
+"""This process was forked from one that had started obstore's threads, and has none."""
 
 
 class ObjectFolder(Dataset[Any]):
@@ -80,14 +81,22 @@ class ObjectFolder(Dataset[Any]):
 
 
 def _check_process() -> None:
-    global _first_user
-    _first_user = _first_user or os.getpid()
-    if _first_user != os.getpid():
+    """Runs for each sample, where even `os.getpid` shows in the rate."""
+    global _used
+    if not _used and hasattr(os, "register_at_fork"):
+        _used = True
+        os.register_at_fork(after_in_child=_note_fork)
+    if _inherited:
         raise RuntimeError(
             "obstore would wait for ever here, because this process was forked from one that had "
             "used it. Make the ObjectFolder after the fork, or give it keys= so that the parent "
             "lists nothing, or start processes with 'spawn'"
         )
+
+
+def _note_fork() -> None:
+    global _inherited
+    _inherited = True
 
 
 def _endings(extensions: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -20,6 +20,8 @@ from aioloader._workers.loop import call_soon
 
 _FLIGHT = 1024
 _REPORT_SECONDS = 0.02
+_RAREST_REPORTS = 0.1
+_CPU_SECONDS = 0.01
 _LONGEST_TURN = 0.002
 """Coroutines that never suspend would otherwise keep the loop to themselves."""
 
@@ -42,10 +44,12 @@ class LoopStaff:
         self._unreported: list[Flight] = []
         self._guarded = steps.options.guarded
         self._hired = 0
-        self._cpu = 0.0
+        self._cpu = self._cpu_due = 0.0
         self._summoned = True  # until the dataset has been entered
         self._supervisor: asyncio.Task[None] | None = None
         self._turn: float | None = None
+        self._starts = 0
+        self._report_seconds = _REPORT_SECONDS
 
     def start(self, contexts: Sequence[Any], holder: stays.Holder, borrowed: bool) -> None:
         """`borrowed` says that the loop is the consumer's, and this is its thread."""
@@ -197,6 +201,7 @@ class LoopStaff:
                     self._idle.append(hand)
                     await hand.bell
                     continue
+                self._starts = start = self._starts + 1
                 turn, began = self._turn, perf_counter()
                 try:
                     if hand.flight is not None:
@@ -213,7 +218,8 @@ class LoopStaff:
                 else:
                     self._succeeded(hand, result, began)
                     del result
-                if self._turn_is_over(turn):
+                # If another fetch has started meanwhile, this one has let the loop run.
+                if self._starts == start and self._turn_is_over(turn):
                     await asyncio.sleep(0)
         except asyncio.CancelledError:
             if not hand.retired:
@@ -238,7 +244,7 @@ class LoopStaff:
             self._report(flight, hand)
         elif len(flight.landed) == 1:
             if not self._unreported:
-                self.loop.call_later(_REPORT_SECONDS, self._report_all)
+                self.loop.call_later(self._report_seconds, self._report_all)
             self._unreported.append(flight)
 
     def _failed(self, hand: TaskHand, outcome: Outcome, began: float) -> None:
@@ -255,6 +261,8 @@ class LoopStaff:
 
     def _report_all(self) -> None:
         """Pass on what has arrived, so that one slow fetch does not hold back its flight."""
+        if self._steps.options.transform is None:  # only the tuner waits for part of a batch
+            self._report_seconds = min(1.2 * self._report_seconds, _RAREST_REPORTS)
         flights, self._unreported = self._unreported, []
         for flight in flights:
             if flight.landed:
@@ -278,6 +286,10 @@ class LoopStaff:
                     board.start(collate, hand)
 
     def _cpu_used(self) -> float:
+        """Linux often preempts a thread that reads its clock, and this one holds the GIL."""
+        if (now := perf_counter()) < self._cpu_due:
+            return 0.0
+        self._cpu_due = now + _CPU_SECONDS
         before, self._cpu = self._cpu, thread_time()
         return self._cpu - before
 
