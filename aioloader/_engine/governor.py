@@ -18,6 +18,8 @@ from aioloader._workers.threads import Thread
 _FIRST_TICK = 0.001
 _STEADY_TICK = 0.025
 _DORMANT_AFTER = 0.5
+_CLOCKS = 4
+"""How many workers' CPU clocks a short tick reads. No more than this run at the start."""
 
 
 class Governor:
@@ -50,7 +52,7 @@ class Governor:
             now, sleeps = perf_counter(), host.thread_sleeps() - slept
             with board:
                 jobs = board.running if now - last < _STEADY_TICK else ()
-                clocks = (job.hand.clock for job in itertools.islice(jobs, 4) if job.hand)
+                clocks = (job.hand.clock for job in itertools.islice(jobs, _CLOCKS) if job.hand)
                 cpu_before, cpu = cpu, host.process_cpu(clocks)
                 due = self._deadlines.meet(now)
                 if now - last >= _FIRST_TICK:

@@ -11,7 +11,7 @@ from ..store import HOST
 from ..workloads import Workload
 from . import Line, compare
 
-SECONDS = 3
+SECONDS, ROUNDS = 3, 11
 
 
 class BareObjects(Virtual):
@@ -50,10 +50,11 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
             partial(measure.rate, folder, contenders.aioloader, *run),
             partial(bare, concurrency, *run),
         ],
-        rounds=3,
+        rounds=ROUNDS,
     )
     yield Line(
-        f"`ObjectFolder` against bare obstore at its best concurrency, {concurrency}",
+        f"`ObjectFolder` against bare obstore at its best concurrency, {concurrency}; medians of "
+        f"{ROUNDS} rounds",
         f"{ours:,.0f}/s and {theirs:,.0f}/s ({ours / theirs:.0%})",
         "at least 85%",
         ours >= 0.85 * theirs,
