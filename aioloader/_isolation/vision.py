@@ -5,7 +5,9 @@ for the name `torch`, with three functions that write the numbers which the kern
 Any call but the usual ones goes on to torch, and torch itself is not touched.
 """
 
+import contextlib
 import functools
+import importlib
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -48,14 +50,19 @@ class _Forwarder(ModuleType):
             setattr(_Forwarder, name, property(functools.partial(getattr, torch, name)))
         return value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle sends a lambda from these modules with the globals that it names."""
+        return importlib.import_module, ("torch",)
+
 
 @functools.cache
 def _stand_in() -> ModuleType:
     module = _Forwarder("torch.stand_in")  # `torch.compile` knows torch's modules by their name
-    jit: Any = torch.jit._builtins
     for name, function in (("empty", _empty), ("rand", _rand), ("randint", _randint)):
         setattr(module, name, function)
-        jit._register_builtin(function, f"aten::{name}")
+        with contextlib.suppress(AttributeError):  # TorchScript is deprecated, and may go
+            jit: Any = torch.jit._builtins
+            jit._register_builtin(function, f"aten::{name}")
     return module
 
 

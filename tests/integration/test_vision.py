@@ -4,6 +4,7 @@ import contextlib
 import sys
 from unittest import mock
 
+import cloudpickle
 import pytest
 import torch
 from torchvision import transforms as v1
@@ -109,6 +110,15 @@ def test_the_stand_in_follows_later_changes_to_torch():
     assert module.exp is module.exp is torch.exp
     with mock.patch("torch.exp") as exp, mock.patch("torch.rand", return_value=7):
         assert (module.exp, module.rand(1)) == (exp, 7)
+
+
+def test_a_lambda_from_an_adapted_module_still_pickles():
+    samples([IMAGE], transform=v2.RandAugment())
+    magnitudes, _ = v2.RandAugment._AUGMENTATION_SPACE["Rotate"]
+    assert magnitudes.__globals__["torch"] is vision._stand_in()
+    assert torch.equal(
+        cloudpickle.loads(cloudpickle.dumps(magnitudes))(3, 8, 8), magnitudes(3, 8, 8)
+    )
 
 
 @pytest.mark.parametrize(
