@@ -46,12 +46,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
-def pytest_collection_finish():
-    """A full collection over all that the tests import would pause any of them for long."""
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
     yield
