@@ -72,6 +72,8 @@ def in_default_modes(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T
                 awaited = step(value)
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
+        finally:
+            value = None  # an error's traceback holds this frame
         try:
             step, value = coroutine.send, (yield awaited)
         except BaseException as error:

@@ -203,7 +203,7 @@ async def _to_thread(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> 
 def _redirect_seeding() -> None:
     def in_scope(action: Callable[..., Any]) -> Callable[..., Any]:
         def replacement(original: Any, *args: Any, **kwargs: Any) -> Any:
-            scope = routing() if _key is not None else None
+            scope = routing() if is_installed() else None
             return original(*args, **kwargs) if scope is None else action(scope, *args, **kwargs)
 
         return replacement
