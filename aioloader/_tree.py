@@ -16,10 +16,15 @@ import torch
 
 _MEASURED_PER_LIST = 8
 _DEEPEST = 8
+_FLAT = (bytes, int, float, str)
 
 
 def size_of(value: Any, depth: int = 0) -> int:
     """Estimate the bytes that `value` holds. Long lists are judged by a few elements."""
+    if type(value) in _FLAT:
+        return sys.getsizeof(value)
+    if type(value) in (list, tuple) and depth <= _DEEPEST:
+        return _size_of_parts(value, depth)
     if isinstance(value, torch.Tensor):
         return value.numel() * value.element_size()
     if isinstance(value, np.ndarray | memoryview):
@@ -33,6 +38,10 @@ def size_of(value: Any, depth: int = 0) -> int:
             return int(value.width * value.height * len(value.getbands()))
         fields = getattr(value, "__dict__", ())
         return sys.getsizeof(value) + (size_of(fields, depth + 3) if fields else 0)
+    return _size_of_parts(value, depth)
+
+
+def _size_of_parts(value: Any, depth: int) -> int:
     some = value[:: len(value) // _MEASURED_PER_LIST or 1]
     return sum([size_of(part, depth + 1) for part in some]) * len(value) // (len(some) or 1)
 

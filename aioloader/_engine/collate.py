@@ -29,7 +29,7 @@ def is_default(collate_fn: Any) -> bool:
     return (
         collate_fn is stock.default_collate
         and all(registered.get(kind) is function for kind, function in _STOCK.items())
-        and not any(kind in registered for kind in (dict, list, tuple))
+        and not any(isinstance(kind(), tuple(registered)) for kind in (dict, list, tuple))
     )
 
 
@@ -41,7 +41,10 @@ class Collator:
     def __call__(self, samples: Any, rows: Rows | None = None) -> Any:
         functions = self._functions if rows is None else self._functions_for(rows)
         walk = functools.partial(stock.collate, collate_fn_map=functions)
-        if type(samples) is list and samples and type(samples[0]) is dict:
+        kind = type(samples[0]) if type(samples) is list and samples else None
+        if kind is tuple and _alike(samples, type) and _alike(samples, len):
+            return [walk(column) for column in zip(*samples, strict=True)]
+        if kind is dict:
             # Shuffled rows are far apart in memory, and a loop in C overlaps the cache misses.
             return {key: walk(list(map(operator.itemgetter(key), samples))) for key in samples[0]}
         return walk(samples)

@@ -65,9 +65,7 @@ class Steps:
 
     def fetch(self, dataset: Any, batch: Batch, slot: int) -> Any:
         """Begin an async fetch of one sample, for the caller to await."""
-        SCOPE.set(
-            Scope(self._keys["fetch"], batch.positions[slot], routed=self.options.isolate_rng)
-        )
+        SCOPE.set(Scope(self._keys["fetch"], batch.positions[slot], self.options.isolate_rng))
         return dataset[batch.indices[slot]]
 
     async def perform_async(self, job: Job, kit: Kit) -> Outcome:

@@ -21,12 +21,12 @@ class Scope:
     imitates = False
     """Its draws must equal those of a real generator in a known state."""
 
-    def __init__(self, key: int, position: int = 0, *, routed: bool = True) -> None:
+    def __init__(self, key: int, position: int = 0, routed: bool = True) -> None:
         self.key = key
         self.position = position
         self.routed = routed
         self.made: dict[Hashable, Any] | None = None
-        self.seeded: frozenset[Hashable] = frozenset()
+        self.seeded: tuple[Hashable, ...] = ()
 
     def seed(self, kind: Kind, salt: str = "") -> int:
         return derive(self.key, self.position, kind, salt)
@@ -46,7 +46,7 @@ class Scope:
     def adopt(self, name: Hashable, generator: Any) -> None:
         """Use `generator`, which user code has seeded, from here on."""
         self.made = {**(self.made or {}), name: generator}
-        self.seeded |= {name}
+        self.seeded = tuple({*self.seeded, name})
 
     def advance(self, position: int) -> None:
         """Move to the next item of a stream. Generators that the stream seeded itself go on."""

@@ -1,6 +1,6 @@
 """Collation equals default_collate's, and reused memory never changes a batch that is kept."""
 
-import collections
+import collections.abc
 import dataclasses
 import threading
 
@@ -87,9 +87,32 @@ def test_values_dtypes_containers_and_errors_equal_default_collates(make, large)
     assert ours == list(theirs)
 
 
-def test_a_registered_collate_function_is_used(monkeypatch):
-    monkeypatch.setitem(default_collate_fn_map, int, lambda batch, **_: sum(batch))
-    assert list(AioLoader(range(4), batch_size=2)) == [1, 5]
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [(1, 2), (3,)],
+        [(1,), (2, 3)],
+        [(1, 2), (3,), 4],
+        [(1, 2), 3],
+        [(1, 2), [3, 4]],
+        [(1, 2), Pair(3, 4)],
+        [(b"a", 1), (b"b", 2)],
+        [(), ()],
+    ],
+    ids=str,
+)
+def test_tuples_of_any_length_collate_as_torchs_do(samples):
+    ours = results(lambda _: next(iter(AioLoader(samples, len(samples)))), 1)
+    assert list(ours) == list(results(lambda _: default_collate(samples), 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sample"),
+    [(int, 1), (tuple, (1,)), (collections.abc.Sequence, (1,)), (collections.abc.Mapping, {1: 1})],
+)
+def test_a_registered_collate_function_is_used(monkeypatch, kind, sample):
+    monkeypatch.setitem(default_collate_fn_map, kind, lambda batch, **_: ["mine", *batch])
+    assert list(AioLoader([sample] * 2, batch_size=2)) == [["mine", sample, sample]]
 
 
 @pytest.mark.parametrize("indices", [[3, 0, 3], [-1, 2], [np.int64(1), 2], [True, True]])
