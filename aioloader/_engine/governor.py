@@ -23,11 +23,11 @@ _CLOCKS = 4
 
 
 class Governor:
-    def __init__(self, options: Options, board: Board, lookahead: Lookahead) -> None:
+    def __init__(self, options: Options, board: Board, lookahead: Lookahead, cores: int) -> None:
         self._board = board
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._deadlines = Deadlines(options, board)
-        self.tuner = Tuner(board, lookahead, perf_counter())
+        self.tuner = Tuner(board, lookahead, cores, perf_counter())
         self.thread = Thread("governor", self._run)
 
     def wake(self) -> None:

@@ -5,10 +5,11 @@ import contextlib
 import contextvars
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any
 
 from aioloader._engine.board import Board
+from aioloader._engine.reports import Reports
 from aioloader._engine.steps import Steps
 from aioloader._engine.task_hands import Flight, TaskHand
 from aioloader._engine.work import Job, Lane, Outcome, Step
@@ -19,9 +20,6 @@ from aioloader._workers import stays
 from aioloader._workers.loop import call_soon
 
 _FLIGHT = 1024
-_REPORT_SECONDS = 0.02
-_RAREST_REPORTS = 0.1
-_CPU_SECONDS = 0.01
 _LONGEST_TURN = 0.002
 """Coroutines that never suspend would otherwise keep the loop to themselves."""
 
@@ -41,15 +39,13 @@ class LoopStaff:
         self._hands: dict[asyncio.Task[None], TaskHand] = {}
         self._idle: list[TaskHand] = []
         self._flights: deque[Flight] = deque()
-        self._unreported: list[Flight] = []
+        self._reports = Reports(board, steps, lane, loop)
         self._guarded = steps.options.guarded
         self._hired = 0
-        self._cpu = self._cpu_due = 0.0
         self._summoned = True  # until the dataset has been entered
         self._supervisor: asyncio.Task[None] | None = None
         self._turn: float | None = None
         self._starts = 0
-        self._report_seconds = _REPORT_SECONDS
 
     def start(self, contexts: Sequence[Any], holder: stays.Holder, borrowed: bool) -> None:
         """`borrowed` says that the loop is the consumer's, and this is its thread."""
@@ -74,7 +70,7 @@ class LoopStaff:
 
     async def _supervise(self, contexts: Sequence[Any], holder: stays.Holder) -> None:
         with contextlib.ExitStack() as held:
-            self._cpu = thread_time()
+            self._reports.open(self._hand_out)
             held.enter_context(torch_draws.switched_on(self._steps.options.isolate_rng))
             if not self._borrowed:
                 held.enter_context(thread_state.single_threaded())
@@ -110,15 +106,12 @@ class LoopStaff:
             hand.retired = True
             if self._board.stopped or not task.cancelling():
                 hand.cancel()
-        for flight in (
-            *self._flights,
-            *self._unreported,
-            *(h.flight for h in self._hands.values()),
-        ):
+        for flight in (*self._flights, *(hand.flight for hand in self._hands.values())):
             if flight is not None:
                 flight.job.hand = None
-        for emptied in (self._idle, self._flights, self._unreported):
-            emptied.clear()
+        self._idle.clear()
+        self._flights.clear()
+        self._reports.close()
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self.ended, self._supervisor = True, None
@@ -155,13 +148,16 @@ class LoopStaff:
             hand.bell.set_result(None)
 
     def _assign(self, hand: TaskHand) -> bool:
-        """Give `hand` a slot of the oldest flight or else a job. Return False if there is none."""
-        lane, flights = self._lane, self._flights
+        """Give `hand` a job or a slot of the oldest flight. Return False if there is none."""
+        lane, flights, reports = self._lane, self._flights, self._reports
         while True:
             if hand.job is not None:
                 if hand.job.step is not Step.FETCH or len(hand.job.slots) == 1:
                     return True
                 self._spread(hand, hand.job)
+            if reports.due:
+                reports.report(reports.due.popleft(), hand)
+                continue
             if lane.running + lane.flying >= lane.limit:
                 return False
             while flights:
@@ -174,7 +170,7 @@ class LoopStaff:
                 flights.popleft()
                 if flight.waiting:  # its batch has failed
                     flight.waiting.clear()
-                    self._report(flight, None)
+                    reports.report(flight)
             # A timeline, a deadline and a hedge each need a job for every sample.
             lane.chunk = 1 if self._guarded or self._board.meters.spans is not None else _FLIGHT
             if not lane.queue or self._board.exchange(hand, None) is None:
@@ -235,22 +231,22 @@ class LoopStaff:
     def _succeeded(self, hand: TaskHand, result: Any, began: float) -> None:
         flight = hand.flight
         if flight is None:
-            result.ended, result.cpu = perf_counter(), self._cpu_used()
+            result.ended, result.cpu = perf_counter(), self._reports.cpu_used()
             self._board.exchange(hand, result)
             return
         self._land(hand, flight)
-        flight.landed.append((hand.slot, result, began, perf_counter()))
+        flight.landed[hand.slot] = result
+        flight.began.append(began)
+        flight.took.append(perf_counter() - began)
         if not (flight.flying or flight.waiting):
-            self._report(flight, hand)
+            self._reports.finished(flight)
         elif len(flight.landed) == 1:
-            if not self._unreported:
-                self.loop.call_later(self._report_seconds, self._report_all)
-            self._unreported.append(flight)
+            self._reports.begun(flight)
 
     def _failed(self, hand: TaskHand, outcome: Outcome, began: float) -> None:
         if (flight := hand.flight) is not None:
             self._land(hand, flight)
-            self._report(flight, None)
+            self._reports.report(flight)
             hand.job = Job(flight.job.batch, Step.FETCH, [hand.slot], self._lane, began=began)
         self._board.exchange(hand, outcome)
 
@@ -258,40 +254,6 @@ class LoopStaff:
         del flight.flying[hand.slot]
         hand.flight = None
         self._lane.flying -= 1
-
-    def _report_all(self) -> None:
-        """Pass on what has arrived, so that one slow fetch does not hold back its flight."""
-        if self._steps.options.transform is None:  # only the tuner waits for part of a batch
-            self._report_seconds = min(1.2 * self._report_seconds, _RAREST_REPORTS)
-        flights, self._unreported = self._unreported, []
-        for flight in flights:
-            if flight.landed:
-                self._report(flight, None)
-        self._hand_out()
-
-    def _report(self, flight: Flight, hand: TaskHand | None) -> None:
-        board, landed, flight.landed = self._board, flight.landed, []
-        with board:
-            if not (flight.flying or flight.waiting):
-                board.release(flight.job)
-                flight.job.hand = None
-            if landed and not board.stopped:
-                slots, values, *timings = zip(*landed, strict=True)
-                job = Job(flight.job.batch, Step.FETCH, slots, self._lane)
-                outcome = Outcome(
-                    values, cpu=self._cpu_used(), timings=list(zip(*timings, strict=True))
-                )
-                outcome.bytes = self._steps.sample_size(job, values)
-                if (collate := board.finish(job, outcome, hand)) is not None and hand is not None:
-                    board.start(collate, hand)
-
-    def _cpu_used(self) -> float:
-        """Linux often preempts a thread that reads its clock, and this one holds the GIL."""
-        if (now := perf_counter()) < self._cpu_due:
-            return 0.0
-        self._cpu_due = now + _CPU_SECONDS
-        before, self._cpu = self._cpu, thread_time()
-        return self._cpu - before
 
     def _turn_is_over(self, turn_before: float | None) -> bool:
         """Whether fetches have run for too long since the loop last had control."""

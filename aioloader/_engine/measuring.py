@@ -1,5 +1,7 @@
 """Books a finished job: for the statistics, and for the tuning of its lane."""
 
+import itertools
+
 from aioloader._engine.tuning import chunk_size
 from aioloader._engine.work import Job, Outcome, Step, Venue
 from aioloader._stats.meters import Meters, Span
@@ -14,7 +16,7 @@ def measure(job: Job, outcome: Outcome, meters: Meters) -> float:
     job.lane.cpu += outcome.cpu
     if job.lane.tally is not None:
         job.lane.tally.cpu += outcome.cpu
-    if outcome.timings:
+    if outcome.took:
         _measure_flight(job, outcome, meters)
     else:
         _measure_job(job, outcome, meters)
@@ -56,8 +58,7 @@ def _measure_job(job: Job, outcome: Outcome, meters: Meters) -> None:
 
 
 def _measure_flight(job: Job, outcome: Outcome, meters: Meters) -> None:
-    lane = job.lane
-    took = [ended - began for began, ended in outcome.timings]
+    lane, took = job.lane, outcome.took
     meters.stages["fetch"].record_each(took, lane.limit)
     if max(took) > meters.slow_from:
         pairs = zip(took, job.slots, strict=True)
@@ -65,4 +66,8 @@ def _measure_flight(job: Job, outcome: Outcome, meters: Meters) -> None:
     if (tally := lane.tally) is not None:
         tally.busy += sum(took)
         tally.samples += len(took)
-        tally.jobs += [(end - began, 1) for began, end in outcome.timings if began >= lane.changed]
+        if min(outcome.began) < lane.changed:
+            took = [
+                t for began, t in zip(outcome.began, took, strict=True) if began >= lane.changed
+            ]
+        tally.jobs += zip(took, itertools.repeat(1))

@@ -117,7 +117,7 @@ class Run:
         self._staff = ThreadStaff(board, steps, self._crew, layout.threads, equip, layout.lanes_of)
         self._tasks: LoopStaff | None = None
         timed = layout.on_threads or layout.on_loop or options.retries
-        self.governor = Governor(options, board, self._lookahead) if timed else None
+        self.governor = Governor(options, board, self._lookahead, layout.cores) if timed else None
 
     def _remote(self) -> Remote | None:
         options = self._spec.options

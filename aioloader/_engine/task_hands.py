@@ -57,8 +57,15 @@ class Flight(Hand):
         self.job: Job = job
         self.waiting = deque(job.slots)
         self.flying: dict[int, TaskHand] = {}
-        self.landed: list[tuple[int, Any, float, float]] = []
-        """Slot, sample, start and end of the fetches that have not been reported yet."""
+        self.landed: dict[int, Any] = {}
+        """The samples that have not been reported yet, by slot. Their times are in that order."""
+        self.began: list[float] = []
+        self.took: list[float] = []
+
+    def unload(self) -> tuple[dict[int, Any], list[float], list[float]]:
+        load = self.landed, self.began, self.took
+        self.landed, self.began, self.took = {}, [], []
+        return load
 
     def stack(self) -> str:
         return "".join(dict.fromkeys(hand.stack() for hand in self.flying.copy().values()))

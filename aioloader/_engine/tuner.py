@@ -17,9 +17,9 @@ _NOTICEABLE_WAIT = 0.02
 class Tuner:
     """Called by the governor, under the board's lock."""
 
-    def __init__(self, board: Board, lookahead: Lookahead, now: float) -> None:
-        self._board, self._lookahead = board, lookahead
-        self._gil = gil_enabled()
+    def __init__(self, board: Board, lookahead: Lookahead, cores: int, now: float) -> None:
+        self._board, self._lookahead, self._cores = board, lookahead, cores
+        self._gil, self._began = gil_enabled(), now
         self._finished = dict.fromkeys(board.lanes, 0)
         self._was_running = dict.fromkeys(board.lanes, False)
         self._idle = dict.fromkeys(board.lanes, 0.0)
@@ -44,7 +44,7 @@ class Tuner:
             self._idle[lane] = self._idle[lane] + tick.seconds if idle else 0.0
             if stalled:
                 self._unstall(lane, now, self._idle[lane])
-            self._judge(lane, now)
+            self._judge(lane, tick)
             self._apply(lane, now)
             self._finished[lane], self._was_running[lane] = lane.finished, lane.active > 0
         board.meters.gil_bound = any(lane.tuned.gil.bound for lane in board.lanes)
@@ -77,9 +77,10 @@ class Tuner:
         elif lane.tuned.width is not None:
             lane.tuned.width.stall(idle)
 
-    def _judge(self, lane: Lane, now: float) -> None:
-        tally, width = lane.tally, lane.tuned.width
+    def _judge(self, lane: Lane, tick: tuning.Tick) -> None:
+        tally, width, now = lane.tally, lane.tuned.width, tick.now
         assert tally is not None
+        tally.process_cpu += tick.cores_used * tick.seconds
         seconds = now - tally.since
         if len(tally.jobs) + tally.retried < max(4, lane.limit) or seconds < _SHORTEST_WINDOW:
             return
@@ -93,6 +94,7 @@ class Tuner:
                 lane.tuned.gil.refute(now)
         elif width is not None:
             full = tally.busy > _MOSTLY * lane.limit * seconds
+            loading = lane.venue is Venue.LOOP and waited > _MOSTLY * (now - self._began)
             window = tuning.Window(
                 seconds=seconds,
                 latency=latency,
@@ -100,6 +102,7 @@ class Tuner:
                 cores_used=tally.cpu / seconds,
                 pressed=full and waited - tally.waited > _NOTICEABLE_WAIT * seconds,
                 retried=tally.retried / (tally.retried + tally.samples or 1),
+                load=tally.process_cpu / seconds / self._cores if loading else 0.0,
             )
             width.observe(window)
 

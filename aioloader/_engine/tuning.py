@@ -10,6 +10,8 @@ from aioloader._stats.meters import percentile
 _HEADROOM = 2.0
 """A width settles where latency is this many times the unloaded latency."""
 _TIGHT_HEADROOM = 1.35
+_FULL_LOAD = 1.1
+"""Over 1, so that a width still grows while latency holds, if other work fills the cores."""
 _BUSY = 0.7
 _COMPUTING = 0.75
 _ONE_CORE = 1.35
@@ -61,6 +63,8 @@ class Window(NamedTuple):
     pressed: bool
     """The lane was full while the consumer waited."""
     retried: float = 0.0
+    load: float = 0.0
+    """The share of its cores that the process used, or 0 if the consumer may have used them."""
 
 
 @dataclass(slots=True)
@@ -87,6 +91,8 @@ class Width:
     overloads: int = 0
     cpu: float = 0.0
     """Smoothed, since a window's figure is noisy."""
+    strains: tuple[float, ...] = ()
+    """Load times latency in the last three windows. Growing on each lucky one would add up."""
 
     @property
     def bundle(self) -> int:
@@ -122,6 +128,9 @@ class Width:
         if self.cores is not None and self._fit_threads(window, base, first):
             return
         inflation = window.latency / base
+        self.strains = (window.load * max(window.latency, base), *self.strains[: 0 if first else 2])
+        if window.load > 0.5:
+            self.unchecked = 0.0  # the queue is for the CPU, so there is none to look for
         queues_elsewhere = inflation > 1.7 and window.pressed and window.cores_used < 0.5
         self.overloads = self.overloads + 1 if inflation > _OVERLOADED else 0
         if self.overloads > 1 or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
@@ -144,6 +153,8 @@ class Width:
         """Grow, but not far past the width that would keep the usable cores busy."""
         if self.cores is None:
             cores = 1.3
+            if window.load:  # a native client does most of its work on threads of its own
+                factor = min(factor, _FULL_LOAD * base / max(self.strains))
         elif self.gil and window.cores_used < _ONE_CORE:
             cores = 1.3 * max(1, window.cores_used)
         else:

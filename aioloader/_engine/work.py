@@ -87,8 +87,9 @@ class Outcome:
     """Of one sample, or for a finished batch, of all of it."""
     slow: Sequence[tuple[float, int]] = ()
     """Seconds and slot of samples in a chunk that stood out."""
-    timings: Sequence[tuple[float, float]] = ()
-    """When each sample began and ended, where they ran side by side."""
+    began: Sequence[float] = ()
+    took: Sequence[float] = ()
+    """When each sample began and its seconds, where they ran side by side."""
     computed: float | None = None
     """Seconds that an executor spent on the work itself."""
 
@@ -139,6 +140,7 @@ class Tally:
     waited: float
     busy: float = 0.0
     cpu: float = 0.0
+    process_cpu: float = 0.0
     collating: float = 0.0
     samples: int = 0
     retried: int = 0

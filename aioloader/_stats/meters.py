@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Meter:
         self.limit = limit
         self.recent.append(seconds / count)
 
-    def record_each(self, latencies: list[float], limit: int) -> None:
+    def record_each(self, latencies: Sequence[float], limit: int) -> None:
         self.record(len(latencies), sum(latencies), limit)
         self.recent.pop()
         self.recent.extend(latencies)

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from aioloader import AioLoader
+from aioloader._engine import reports
 from tests.support import (
     KINDS,
     PATIENCE,
@@ -189,6 +190,29 @@ def test_a_pass_leaves_no_sample_or_dataset_in_a_cycle(kind):
     dataset = weakref.ref(loader.dataset)
     del loader
     wait_until(lambda: settle() and dataset() is None)
+
+
+@pytest.mark.parametrize("event_loop", ["auto", "private"])
+async def test_stopping_frees_fetches_that_are_stuck_or_unreported(monkeypatch, event_loop):
+    monkeypatch.setattr(reports, "_HOLD_SECONDS", 100 * PATIENCE)
+    made, stuck = weakref.WeakSet(), []
+
+    async def read(index):
+        if index >= 14:
+            stuck.append(index)
+            await asyncio.Future()
+        made.add(sample := torch.zeros(1))
+        return sample
+
+    options = {"concurrency": 6, "prefetch_factor": 20, "event_loop": event_loop}
+    loader = AioLoader(AsyncNumbers(400, read), 4, collate_fn=list, **options)
+    batches = aiter(loader)
+    await anext(batches)
+    await await_until(lambda: len(stuck) == 6)
+    assert len(made) >= 10
+    dataset = weakref.ref(loader.dataset)
+    del loader, batches
+    await await_until(lambda: settle() and not made and dataset() is None)
 
 
 @pytest.mark.parametrize("kind", KINDS)

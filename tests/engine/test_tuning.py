@@ -32,6 +32,22 @@ class World:
         return self.rate(width.limit) / self.rate(width.most)
 
 
+class NativeClient(World):
+    """Most of a fetch's CPU time is on the client's threads. `other` work uses cores too."""
+
+    def __init__(self, wait, other=0):
+        super().__init__(wait, cpu=0.0002, cores=2 - other)
+
+    def widths(self, width, windows):
+        for _ in range(windows):
+            rate = self.rate(width.limit)
+            latency = width.limit / rate * self.noise.uniform(0.97, 1.03)
+            load = (rate * self.cpu + 2 - self.cores) / 2
+            on_loop = self.cpu / 6
+            width.observe(Window(0.1, latency, on_loop, rate * on_loop, True, load=load))
+            yield width.limit
+
+
 def on_loop():
     return Width(32, 1024, 32, cores=None)
 
@@ -77,6 +93,23 @@ def test_a_changing_workload_is_followed():
     ):
         assert world.run(width, 40) > 0.95
         assert width.limit <= most
+
+
+def test_a_native_client_gets_what_fills_the_cores_and_keeps_it():
+    widths = list(NativeClient(0.03).widths(Width(128, 1024, 32, None), 1000))
+    assert 300 <= min(widths) <= max(widths) <= 360
+
+
+def test_one_lucky_window_does_not_widen_a_lane_that_fills_the_cores():
+    width = Width(128, 1024, 32, None)
+    *_, settled = NativeClient(0.03).widths(width, 20)
+    width.observe(Window(0.1, 0.03, 3e-5, 0.2, True, load=0.6))
+    assert width.limit == settled
+
+
+def test_other_work_on_the_cores_does_not_keep_a_slow_store_narrow():
+    *_, settled = NativeClient(0.5, other=1.8).widths(Width(128, 1024, 32, None), 40)
+    assert 500 <= settled <= 600
 
 
 def test_it_backs_off_from_a_store_that_queues():
