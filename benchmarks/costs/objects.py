@@ -11,7 +11,8 @@ from ..store import HOST
 from ..workloads import Workload
 from . import Line, compare
 
-SECONDS, ROUNDS = 3, 11
+SECONDS, ROUNDS = 3, 41
+CONCURRENCIES = (128, 192, 256, 384, 512, 768, 1024)
 
 
 class BareObjects(Virtual):
@@ -42,7 +43,8 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
             workload, partial(contenders.bare, concurrency=concurrency), samples, limit
         )
 
-    pilot, concurrency = max((bare(n, 10**6, SECONDS / 2), n) for n in (128, 256, 512, 1024))
+    sweep = compare([partial(bare, n, 10**5, SECONDS) for n in CONCURRENCIES], rounds=5)
+    pilot, concurrency = max(zip(sweep, CONCURRENCIES, strict=True))
     run = (pilot * SECONDS, 2 * SECONDS)
     folder = Workload("async", partial(build, ObjectFolder))
     ours, theirs = compare(
