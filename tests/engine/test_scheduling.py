@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from aioloader import AioLoader
+from aioloader._engine.tuning import Width
 from tests.support import KINDS, PATIENCE, AsyncNumbers, Numbers, Stream, flat, wait_until
 
 
@@ -169,3 +170,21 @@ def test_threads_may_share_an_iterator():
     for thread in threads:
         thread.join()
     assert sorted(got) == list(range(2000))
+
+
+def test_the_width_of_async_fetches_is_told_the_load_of_the_process(monkeypatch):
+    loads, observe = [], Width.observe
+
+    def watched(self, window):
+        if self.cores is None:
+            loads.append(window.load)
+        observe(self, window)
+
+    async def read(index):
+        return await asyncio.sleep(0.2, index)
+
+    monkeypatch.setattr(Width, "observe", watched)
+    for _ in AioLoader(AsyncNumbers(20_000, read), 32):
+        if any(loads):
+            break
+    assert max(loads) > 0
