@@ -10,9 +10,11 @@ from urllib.parse import quote
 
 from torch.utils.data import Dataset
 
+from aioloader._workers.scheduling import new_threads_batched
+
 try:
     from obstore import exceptions
-    from obstore.store import LocalStore, ObjectStore, from_url
+    from obstore.store import LocalStore, MemoryStore, ObjectStore, from_url
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "aioloader.datasets needs obstore; install aioloader with its [objects] extra",
@@ -82,16 +84,24 @@ class ObjectFolder(Dataset[Any]):
 
 def _check_process() -> None:
     """Runs for each sample, where even `os.getpid` shows in the rate."""
-    global _used
-    if not _used and hasattr(os, "register_at_fork"):
-        _used = True
-        os.register_at_fork(after_in_child=_note_fork)
+    if not _used:
+        _start_obstore()
     if _inherited:
         raise RuntimeError(
             "obstore would wait for ever here, because this process was forked from one that had "
             "used it. Make the ObjectFolder after the fork, or give it keys= so that the parent "
             "lists nothing, or start processes with 'spawn'"
         )
+
+
+def _start_obstore() -> None:
+    """Not in `__init__`, since a process that only makes the dataset may still fork."""
+    global _used
+    _used = True
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+    with new_threads_batched():
+        MemoryStore().list().collect()  # any call starts the threads that all stores share
 
 
 def _note_fork() -> None:

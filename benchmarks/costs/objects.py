@@ -1,6 +1,7 @@
 """ObjectFolder against the obstore client that it is built on."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,12 @@ class BareObjects(Virtual):
         return bytes(await response.bytes_async()), index
 
 
+def _batch_scheduled(job: measure.Job, concurrency: int) -> Iterator[Any]:
+    """As under `chrt --batch`. ObjectFolder gives obstore's threads this policy."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    yield from contenders.bare(job, concurrency)
+
+
 def object_folder(fixtures: Fixtures) -> Iterator[Line]:
     from obstore.store import HTTPStore
 
@@ -37,20 +44,23 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
         store = HTTPStore.from_url(url, client_options={"allow_http": True})
         return dataset_class(store, keys=[f"class{i % 10}/{i}.bin" for i in range(length)])
 
-    def bare(concurrency: int, samples: float, limit: float) -> float:
+    def bare(client: Callable[..., Any], concurrency: int, samples: float, limit: float) -> float:
         workload = Workload("async", partial(build, BareObjects))
-        return measure.rate(
-            workload, partial(contenders.bare, concurrency=concurrency), samples, limit
-        )
+        return measure.rate(workload, partial(client, concurrency=concurrency), samples, limit)
 
-    sweep = compare([partial(bare, n, 10**5, SECONDS) for n in CONCURRENCIES], rounds=5)
-    pilot, concurrency = max(zip(sweep, CONCURRENCIES, strict=True))
+    def best(client: Callable[..., Any]) -> tuple[float, int]:
+        sweep = compare([partial(bare, client, n, 10**5, SECONDS) for n in CONCURRENCIES], rounds=5)
+        return max(zip(sweep, CONCURRENCIES, strict=True))
+
+    pilot, concurrency = best(contenders.bare)
+    _, batch_concurrency = best(_batch_scheduled)
     run = (pilot * SECONDS, 2 * SECONDS)
     folder = Workload("async", partial(build, ObjectFolder))
-    ours, theirs = compare(
+    theirs, ours, batched = compare(
         [
+            partial(bare, contenders.bare, concurrency, *run),
             partial(measure.rate, folder, contenders.aioloader, *run),
-            partial(bare, concurrency, *run),
+            partial(bare, _batch_scheduled, batch_concurrency, *run),
         ],
         rounds=ROUNDS,
     )
@@ -60,4 +70,9 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
         f"{ours:,.0f}/s and {theirs:,.0f}/s ({ours / theirs:.0%})",
         "at least 85%",
         ours >= 0.85 * theirs,
+    )
+    yield Line(
+        "The same, with bare obstore also under `SCHED_BATCH`, at its best concurrency, "
+        f"{batch_concurrency}",
+        f"{ours:,.0f}/s and {batched:,.0f}/s ({ours / batched:.0%})",
     )

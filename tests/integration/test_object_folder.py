@@ -273,3 +273,49 @@ def test_without_obstore_the_import_names_the_extra(tmp_path):
             print(error)
     """
     assert "[objects] extra" in run_script(source, tmp_path)[0]
+
+
+POLICIES = """
+    import contextlib, os, pathlib, threading
+    from aioloader import AioLoader
+    from aioloader.datasets import ObjectFolder
+
+    def policies(native):
+        found, pythons = set(), {thread.native_id for thread in threading.enumerate()}
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # the thread has ended
+                if "tokio" in (task / "comm").read_text() if native else int(task.name) in pythons:
+                    found.add(os.sched_getscheduler(int(task.name)))
+        return found
+"""
+
+
+@pytest.mark.parametrize("keys", [None, ["a.txt"]])
+def test_only_obstores_threads_get_the_batch_policy(tmp_path, keys):
+    write(tmp_path / "objects", ["a.txt"])
+    source = f"""
+    batches = iter(AioLoader(ObjectFolder("objects", keys={keys}), sampler=[0] * 100))
+    assert next(batches) == [b"a.txt"]
+    assert policies(native=True) == {{os.SCHED_BATCH}}
+    assert policies(native=False) == {{os.SCHED_OTHER}}
+    """
+    run_script(POLICIES + source, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "policy"),
+    [
+        ("os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))", "SCHED_IDLE"),
+        ("os.sched_setscheduler = lambda *_: os.close(-1)", "SCHED_OTHER"),
+        ("import obstore; obstore.store.MemoryStore().put('a', b'')", "SCHED_OTHER"),
+    ],
+    ids=["chosen", "refused", "already running"],
+)
+def test_a_policy_that_is_not_ours_to_change_stays(tmp_path, prepare, policy):
+    write(tmp_path / "objects", ["a.txt"])
+    source = f"""
+    {prepare}
+    assert list(AioLoader(ObjectFolder("objects"))) == [[b"a.txt"]]
+    assert policies(native=True) == {{os.sched_getscheduler(0)}} == {{os.{policy}}}
+    """
+    run_script(POLICIES + source, tmp_path)
