@@ -2,12 +2,16 @@ import gc
 import os
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import loader_threads, wait_until
+# Nothing here imports torch at the top. The process that hands out the tests does not need it, and
+# the others must first see this: idle OpenMP threads spin by default, on cores that tests share.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+INTEGRATION = Path(__file__).parent / "integration"
 
 # Several libraries reach outside the machine by default. Child processes inherit these.
 os.environ.update(
@@ -34,8 +38,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait. Each costs an import of torch."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     """Tests for a newer Python are left to that Python's run. Only GPU tests are skipped."""
+    import torch
+
     newer = [
         i for i in items if i.get_closest_marker("interpreters") and sys.version_info < (3, 14)
     ]
@@ -44,10 +56,20 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+        if item.path.is_relative_to(INTEGRATION):  # a file's tests share its clusters and servers
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_collection_finish():
+    """Many tests run the collector. Spare it the objects that the imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
+    from tests.support import loader_threads, wait_until
+
     yield
     if loader_threads():
         gc.collect()
