@@ -1,0 +1,24 @@
+"""Compares public names and arguments with those on record."""
+
+import json
+from pathlib import Path
+
+from tests.released.record import surface
+
+RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+
+
+def assert_still_there(*modules):
+    """A released call must bind as before: any new parameter comes last and has a default."""
+    released = {key: value for key, value in RELEASED.items() if key.split(":")[0] in modules}
+    assert released
+    now = surface([key for key in released if "." not in key.split(":")[1]])
+    assert released.keys() - now.keys() == set()
+    for address, parameters in released.items():
+        if parameters is None:
+            continue
+        positional = [p for p in parameters if p[1].startswith("POSITIONAL")]
+        assert now[address][: len(positional)] == positional, address
+        assert [p for p in parameters if p not in now[address]] == [], address
+        added = [p for p in now[address] if p not in parameters]
+        assert all(default is not None for _, _, default in added), address
