@@ -1,6 +1,7 @@
 """A wheel, and an install from a git URL, run the demo outside the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -16,7 +17,11 @@ def python(*arguments, **settings):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+# Without git, or outside a clone, the source archive stands in: it too leaves out ignored files.
+HAS_GIT = shutil.which("git") and (ROOT / ".git").exists()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git" if HAS_GIT else "sdist"])
 def test_an_install_runs_the_demo(source, tmp_path):
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     requirement = f"git+{ROOT.as_uri()}"
@@ -25,6 +30,9 @@ def test_an_install_runs_the_demo(source, tmp_path):
         (requirement,) = tmp_path.glob("*.whl")
         with zipfile.ZipFile(requirement) as wheel:
             assert "aioloader/py.typed" in wheel.namelist()
+    if source == "sdist":
+        python("-m", "hatchling", "build", "--target", "sdist", "--directory", tmp_path, cwd=ROOT)
+        (requirement,) = tmp_path.glob("*.tar.gz")
     python("-m", "pip", "install", *offline, "--target", tmp_path / "site", requirement)
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
     where = "import importlib.util; print(importlib.util.find_spec('aioloader').origin)"
