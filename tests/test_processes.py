@@ -184,6 +184,33 @@ def test_a_program_that_just_ends_exits_quietly(tmp_path, case):
     assert err == ""
 
 
+def test_exit_is_quiet_where_python_refuses_new_threads(tmp_path):
+    """Early releases of 3.12 refuse them during exit. The script makes every Python do so."""
+    out, err = run_script(
+        """
+        import asyncio, atexit, threading
+        from aioloader import AioLoader
+        from tests.support import AsyncNumbers
+
+        class Entered(AsyncNumbers):
+            async def __aenter__(self):
+                pass
+
+            async def __aexit__(self, *exc_info):
+                await asyncio.to_thread(print, "left")
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        loader = AioLoader(Entered(4))
+        list(loader)
+        atexit.register(setattr, threading.Thread, "start", refuse)  # runs before the loader's hook
+        """,
+        tmp_path,
+    )
+    assert (out, err) == ("left\n", "")
+
+
 def test_the_trainers_settings_are_left_alone(tmp_path):
     run_script(
         """

@@ -44,8 +44,11 @@ class PrivateLoop:
 
     def _run(self) -> None:
         self.loop.set_default_executor(_DaemonExecutor())
-        with asyncio.Runner(loop_factory=lambda: self.loop):  # for its orderly teardown
-            self.loop.run_until_complete(self._end)
+        with contextlib.closing(self.loop):
+            try:
+                self.loop.run_until_complete(self._end)
+            finally:
+                _wind_down(self.loop)
 
     def extend(self) -> Callable[..., None]:
         """Keep the loop, which the caller holds, until the function returned is called."""
@@ -67,6 +70,19 @@ class PrivateLoop:
                 return
             self.ending = True
         call_soon(self.loop, self._end.set_result, None)
+
+
+def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
+    """As `asyncio.run` ends, but without starting a thread, which Python may refuse at exit."""
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks))
+    for task in tasks:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            message = "unhandled exception while aioloader's event loop was ending"
+            loop.call_exception_handler({"message": message, "exception": error, "task": task})
+    loop.run_until_complete(loop.shutdown_asyncgens())
 
 
 _current: dict[int, PrivateLoop] = {}
@@ -96,6 +112,15 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], 
     return False
 
 
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+            del future, call  # the traceback holds this frame
+
+
 class _DaemonExecutor(ThreadPoolExecutor):
     """Serves `asyncio.to_thread`. Python would wait at exit for the standard pool's threads."""
 
@@ -106,21 +131,21 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        self._calls.put((future, lambda: fn(*args, **kwargs)))
+        item = future, lambda: fn(*args, **kwargs)
         if not self._idle.acquire(blocking=False) and self._started < _MOST_HELPERS:
-            self._started += 1
-            Thread("loop-helper", self._serve).start()
+            with contextlib.suppress(RuntimeError):  # Python may refuse new threads at exit
+                Thread("loop-helper", self._serve).start()
+                self._started += 1
+        if self._started:
+            self._calls.put(item)
+        else:
+            _settle(*item)
         return future
 
     def _serve(self) -> None:
         while (item := self._calls.get()) is not None:
-            future, call = item
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:
-                    future.set_exception(error)
-            del item, future, call
+            _settle(*item)
+            del item
             self._idle.release()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
