@@ -60,6 +60,23 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
+def refuse_skip(report, node):
+    if report.skipped and not hasattr(report, "wasxfail") and not node.get_closest_marker("cuda"):
+        report.outcome = "failed"
+        report.longrepr = f"only tests marked cuda may be skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip((yield), collector)
+
+
 def pytest_collection_finish():
     """Many tests run the collector. Spare it the objects that the imports made."""
     gc.collect()
