@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings, strategies
 
 # Nothing here imports torch at the top. The process that hands out the tests does not need it, and
 # the others must first see this: idle OpenMP threads spin by default, on cores that tests share.
@@ -79,6 +79,8 @@ def pytest_make_collect_report(collector):
 
 def pytest_collection_finish():
     """Many tests run the collector. Spare it the objects that the imports made."""
+    # Hypothesis's first run looks for its generator's referrers, and would miss frozen ones.
+    given(strategies.none())(lambda _: None)()
     gc.collect()
     gc.freeze()
 
