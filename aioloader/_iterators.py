@@ -15,8 +15,8 @@ import anyio.lowlevel
 
 from aioloader._engine.failures import timed_out
 from aioloader._passes import Pass, Signal
-from aioloader._workers import threads
-from aioloader._workers.loop import call_soon
+from aioloader._runners import pool
+from aioloader._runners.loop import call_soon
 
 _LONGEST_BLOCK = 0.5
 """Ctrl-C does not interrupt a blocked wait on Windows, nor an idle loop in Jupyter."""
@@ -70,7 +70,7 @@ class Iterator(_Handle):
             del self  # a traceback that is kept must not keep the pass running
             raise
         if value is Signal.END:
-            threads.join(work.run.idle_threads() if work.run else ())
+            pool.join(work.run.idle_threads() if work.run else ())
             raise StopIteration
         return value
 
@@ -160,7 +160,7 @@ class _AsyncBell:
             self._event = None
 
 
-async def until(done: Callable[[], bool], seconds: float = threads.GRACE_SECONDS) -> None:
+async def until(done: Callable[[], bool], seconds: float = pool.GRACE_SECONDS) -> None:
     """Wait for a teardown without blocking the loop, or starting a thread to wait on."""
     deadline = monotonic() + seconds
     with anyio.CancelScope(shield=True):

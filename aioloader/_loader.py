@@ -25,12 +25,12 @@ from aioloader._plan import checkpoint
 from aioloader._plan.epochs import Epochs
 from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.sampling import Sampling
+from aioloader._runners import host, pool
 from aioloader._shape import check_fit, is_stream, shape_of
 from aioloader._stats.meters import Span
 from aioloader._stats.report import Stats
 from aioloader._stats.timeline import write_timeline
 from aioloader._stats.watch import Watch
-from aioloader._workers import host, threads
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -249,7 +249,7 @@ class AioLoader(DataLoader[T_co]):
         here = asyncio._get_running_loop()
         leaving = [stay.left for stay in resources.leaving() if stay.loop is not here]
         concurrent.futures.wait(leaving, _EXIT_SECONDS)
-        threads.join(resources.ending())
+        pool.join(resources.ending())
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the event loop."""
@@ -258,7 +258,7 @@ class AioLoader(DataLoader[T_co]):
         runs = list(resources.runs)
         await until(lambda: not resources.leaving(), _EXIT_SECONDS)
         await until(lambda: not (resources.ending() or any(run.busy() for run in runs)))
-        threads.join(resources.ending(), 0)
+        pool.join(resources.ending(), 0)
 
     def _release(self) -> Resources | None:
         resources, self._resources = self._resources, None

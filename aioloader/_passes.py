@@ -19,10 +19,10 @@ from aioloader._plan.cursor import Cursor
 from aioloader._plan.epochs import Epochs, restore_generators
 from aioloader._plan.orders import Units, open_units
 from aioloader._plan.sampling import check_agreement, in_process_group
+from aioloader._runners import host
 from aioloader._stats.bar import Bar
 from aioloader._stats.meters import Meters
 from aioloader._stats.watch import Watch
-from aioloader._workers import host
 
 _LEAK_CHECK_SECONDS = 0.25
 

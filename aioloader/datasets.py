@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from torch.utils.data import Dataset
 
-from aioloader._workers.scheduling import new_threads_batched
+from aioloader._runners.scheduling import new_threads_batched
 
 try:
     from obstore import exceptions

@@ -12,8 +12,8 @@ from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.tuner import Tuner
 from aioloader._engine.tuning import Tick
 from aioloader._options import Options
-from aioloader._workers import host
-from aioloader._workers.threads import Thread
+from aioloader._runners import host
+from aioloader._runners.pool import Thread
 
 _FIRST_TICK = 0.001
 _STEADY_TICK = 0.025

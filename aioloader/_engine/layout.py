@@ -8,11 +8,11 @@ from aioloader._engine.resources import Resources
 from aioloader._engine.tuning import Width, chunk_size
 from aioloader._engine.work import Lane, Tuned, Venue
 from aioloader._errors import warn
-from aioloader._isolation.kits import Isolation
+from aioloader._isolation.worker_state import Isolation
 from aioloader._options import Options
+from aioloader._runners import host
 from aioloader._shape import Shape, awaits
 from aioloader._stats.report import gil_enabled
-from aioloader._workers import host
 
 MOST_THREADS = 256
 MOST_FETCHES = 1024

@@ -15,9 +15,9 @@ from aioloader._engine.task_hands import Flight, TaskHand
 from aioloader._engine.work import Job, Lane, Outcome, Step
 from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.kits import Kit
-from aioloader._workers import stays
-from aioloader._workers.loop import call_soon
+from aioloader._isolation.worker_state import WorkerState
+from aioloader._runners import async_contexts
+from aioloader._runners.loop import call_soon
 
 _FLIGHT = 1024
 _LONGEST_TURN = 0.002
@@ -28,7 +28,12 @@ class LoopStaff:
     """Only `start`, `summon` and `stop` are called from outside the loop's thread."""
 
     def __init__(
-        self, board: Board, steps: Steps, lane: Lane, kit: Kit, loop: asyncio.AbstractEventLoop
+        self,
+        board: Board,
+        steps: Steps,
+        lane: Lane,
+        kit: WorkerState,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._board, self._steps, self._lane, self._kit = board, steps, lane, kit
         self.loop = loop
@@ -47,7 +52,7 @@ class LoopStaff:
         self._turn: float | None = None
         self._starts = 0
 
-    def start(self, contexts: Sequence[Any], holder: stays.Holder, borrowed: bool) -> None:
+    def start(self, contexts: Sequence[Any], holder: async_contexts.Holder, borrowed: bool) -> None:
         """`borrowed` says that the loop is the consumer's, and this is its thread."""
         self._borrowed = borrowed
         if borrowed:
@@ -68,7 +73,7 @@ class LoopStaff:
     def stop(self) -> None:
         call_soon(self.loop, lambda: self._supervisor and self._supervisor.cancel())
 
-    async def _supervise(self, contexts: Sequence[Any], holder: stays.Holder) -> None:
+    async def _supervise(self, contexts: Sequence[Any], holder: async_contexts.Holder) -> None:
         with contextlib.ExitStack() as held:
             self._reports.open(self._hand_out)
             held.enter_context(torch_draws.switched_on(self._steps.options.isolate_rng))
@@ -76,7 +81,7 @@ class LoopStaff:
                 held.enter_context(thread_state.single_threaded())
             try:
                 for dataset in contexts if not self._board.stopped else ():
-                    stay = await stays.join_stay(dataset, holder, self)
+                    stay = await async_contexts.join_context(dataset, holder, self)
                     held.callback(stay.release, self)
                     await stay.entered.wait()
                     if stay.error is not None:

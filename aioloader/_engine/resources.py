@@ -10,9 +10,9 @@ from typing import Protocol
 from weakref import WeakSet
 
 from aioloader._engine.work import Tuned
-from aioloader._isolation.kits import Isolation
-from aioloader._workers import loop, stays, threads
-from aioloader._workers.threads import Crew, Thread
+from aioloader._isolation.worker_state import Isolation
+from aioloader._runners import async_contexts, loop, pool
+from aioloader._runners.pool import Thread, ThreadPool
 
 
 class Stoppable(Protocol):
@@ -29,11 +29,11 @@ class Resources:
     def __init__(self, learnt: dict[Hashable, Tuned]) -> None:
         self.pid = os.getpid()
         self.runs: WeakSet[Stoppable] = WeakSet()
-        self.holder = stays.Holder()
+        self.holder = async_contexts.Holder()
         self.learnt = learnt
         self.released = False
         self._private: loop.PrivateLoop | None = None
-        self._persistent: tuple[Crew, Isolation, Stoppable] | None = None
+        self._persistent: tuple[ThreadPool, Isolation, Stoppable] | None = None
         self._interpreters: Executor | None = None
         _register_exit_hook()
         _all.add(self)
@@ -53,7 +53,7 @@ class Resources:
         return self._private
 
     def interpreters(self, size: int) -> Executor:
-        from aioloader._workers.interpreters import start_pool  # needs an optional package
+        from aioloader._runners.interpreters import start_pool  # needs an optional package
 
         if self._interpreters is None:
             self._interpreters = start_pool(size)
@@ -61,12 +61,12 @@ class Resources:
 
     def crew(
         self, run: Stoppable, persistent: bool, isolate: Callable[[], Isolation]
-    ) -> tuple[Crew, Isolation, bool]:
+    ) -> tuple[ThreadPool, Isolation, bool]:
         """Return a crew for `run`, its isolation, and whether it outlasts the run."""
         if not persistent or (self._persistent is not None and not self._persistent[2].stopped):
-            return Crew(self.holder), isolate(), False
+            return ThreadPool(self.holder), isolate(), False
         crew, isolation = (
-            self._persistent[:2] if self._persistent else (Crew(self.holder), isolate())
+            self._persistent[:2] if self._persistent else (ThreadPool(self.holder), isolate())
         )
         self._persistent = crew, isolation, run
         return crew, isolation, True
@@ -88,24 +88,24 @@ class Resources:
             self._interpreters.shutdown(wait=False, cancel_futures=True)
         if (private := self._private) is not None:
             # The loop must outlast the datasets' __aexit__.
-            for stay in self.holder.stays:
+            for stay in self.holder.contexts:
                 if stay.loop is private.loop and not stay.holders:
                     stay.left.add_done_callback(private.extend())
             private.release(self.holder)
 
-    def leaving(self) -> list[stays.Stay]:
+    def leaving(self) -> list[async_contexts.SharedAsyncContext]:
         """After `release`, the stays that have yet to end."""
         return [
-            s for s in self.holder.stays if not (s.holders or s.left.done()) and s.loop.is_running()
+            s
+            for s in self.holder.contexts
+            if not (s.holders or s.left.done()) and s.loop.is_running()
         ]
 
     def ending(self) -> list[Thread]:
         """After `release` and once nothing is `leaving`, the threads that have yet to end."""
         private = self._private
         loop_thread = [private.thread] if private is not None and private.abandoned else []
-        return threads.awaited(
-            [t for t in threads.running() if t.owner is self.holder] + loop_thread
-        )
+        return pool.awaited([t for t in pool.running() if t.owner is self.holder] + loop_thread)
 
 
 _all: WeakSet[Resources] = WeakSet()
@@ -120,4 +120,4 @@ def _at_exit() -> None:
     """A daemon thread that is inside native code when Python finalises can abort the process."""
     for resources in list(_all):
         resources.release()
-    threads.join(threads.running())
+    pool.join(pool.running())

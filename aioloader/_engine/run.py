@@ -23,19 +23,19 @@ from aioloader._engine.streams import Reader
 from aioloader._engine.thread_staff import ThreadStaff
 from aioloader._engine.work import Batch, Hand, Lane, Step
 from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.kits import Isolation
-from aioloader._isolation.scope import SCOPE, WorkerScope
+from aioloader._isolation.rng_context import RNG_CONTEXT, WorkerRngContext
+from aioloader._isolation.worker_state import Isolation
 from aioloader._options import Options
 from aioloader._plan.batches import plan_batches
 from aioloader._plan.checkpoint import streams_differ
 from aioloader._plan.cursor import Cursor, StreamMark
 from aioloader._plan.orders import Units
 from aioloader._plan.sampling import Sampling
+from aioloader._runners import pool
+from aioloader._runners.executors import OnExecutor, Remote
+from aioloader._runners.pool import Thread, Worker
 from aioloader._shape import Shape
 from aioloader._stats.meters import Meters
-from aioloader._workers import threads
-from aioloader._workers.executors import OnExecutor, Remote
-from aioloader._workers.threads import Thread, Worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +125,10 @@ class Run:
             return OnExecutor(options.executor, options.isolate_rng)
         if options.executor != "interpreter":
             return None
-        from aioloader._workers.interpreters import OnInterpreters  # needs an optional package
+        from aioloader._runners.interpreters import OnInterpreters  # needs an optional package
 
-        pool = self._resources.interpreters(options.num_workers or self._layout.cores)
-        return OnInterpreters(pool, options.transform, options.isolate_rng)
+        guests = self._resources.interpreters(options.num_workers or self._layout.cores)
+        return OnInterpreters(guests, options.transform, options.isolate_rng)
 
     def _map_feed(self, units: Units) -> Feed:
         spec, options = self._spec, self._spec.options
@@ -149,7 +149,7 @@ class Run:
         if len(cursor.streams) != len(lanes):
             raise ValueError(streams_differ(len(cursor.streams), len(lanes)))
         for number, mark in enumerate(cursor.streams):
-            scope = WorkerScope(cursor.worker_seed, number, routed=spec.options.isolate_rng)
+            scope = WorkerRngContext(cursor.worker_seed, number, routed=spec.options.isolate_rng)
             self.steps.readers.append(Reader(number, len(lanes), mark, spec.sampling, scope))
         self.steps.readers_on_threads = lanes[0] in layout.on_threads
         return StreamFeed(self.steps.readers, cursor, lanes)
@@ -179,7 +179,7 @@ class Run:
         private = None
         if loop is None:
             private = self._resources.private_loop()
-            if threads.is_current(private.thread):
+            if pool.is_current(private.thread):
                 raise RuntimeError(
                     "a loader over an async dataset cannot wait inside another dataset's "
                     "coroutine; use `async for` with event_loop='auto' there"
@@ -229,7 +229,7 @@ class Run:
         job = board.exchange(hand, None)
         if job is None:
             return False
-        token = SCOPE.set(None)
+        token = RNG_CONTEXT.set(None)
         try:
             with (
                 torch_draws.switched_on(self.steps.options.isolate_rng),
@@ -242,7 +242,7 @@ class Run:
                         raise outcome.error
                     job = board.exchange(hand, outcome) if not board.fatal else None
         finally:
-            SCOPE.reset(token)
+            RNG_CONTEXT.reset(token)
         return not board.fatal
 
     def stop(self) -> None:
@@ -270,7 +270,7 @@ class Run:
         busy = {hand.thread for hand in self._staff.hands.copy().values() if hand.job is not None}
         crew = {} if self._lasting else self._crew.workers.copy()
         workers = [worker.thread for worker in crew.values() if worker.thread not in busy]
-        return threads.awaited(workers + ([self.governor.thread] if self.governor else []))
+        return pool.awaited(workers + ([self.governor.thread] if self.governor else []))
 
     def busy(self) -> bool:
         """Whether tasks of this pass are still on a running loop."""

@@ -16,12 +16,12 @@ from aioloader._engine.placement import Placement
 from aioloader._engine.streams import Reader
 from aioloader._engine.work import Batch, Job, Outcome, Step
 from aioloader._isolation import handles
-from aioloader._isolation.kits import Kit
-from aioloader._isolation.scope import SCOPE, Scope
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._isolation.worker_state import WorkerState
 from aioloader._options import Options
+from aioloader._runners.executors import Remote
 from aioloader._seeds import derive
 from aioloader._tree import size_of
-from aioloader._workers.executors import Remote
 
 _OUTLIER_SECONDS = 2e-4
 _OVERRUN = 3
@@ -45,7 +45,7 @@ class Steps:
         self.turns: list[handles.Turn] = []
         self.serial_functions = False
 
-    def perform(self, job: Job, kit: Kit, wait: Callable[[Any], Any]) -> Outcome:
+    def perform(self, job: Job, kit: WorkerState, wait: Callable[[Any], Any]) -> Outcome:
         """Run `job` on this thread. `wait` blocks for a future's result, unless the pass stops."""
         cpu = thread_time()
         if self.turns and (job.step.stage == "fetch" or self.serial_functions):
@@ -65,10 +65,12 @@ class Steps:
 
     def fetch(self, dataset: Any, batch: Batch, slot: int) -> Any:
         """Begin an async fetch of one sample, for the caller to await."""
-        SCOPE.set(Scope(self._keys["fetch"], batch.positions[slot], self.options.isolate_rng))
+        RNG_CONTEXT.set(
+            RngContext(self._keys["fetch"], batch.positions[slot], self.options.isolate_rng)
+        )
         return dataset[batch.indices[slot]]
 
-    async def perform_async(self, job: Job, kit: Kit) -> Outcome:
+    async def perform_async(self, job: Job, kit: WorkerState) -> Outcome:
         batch = job.batch
         if job.step is Step.COLLATE:
             return self._attempt(job, kit, Future.result)
@@ -84,7 +86,7 @@ class Steps:
             values = [await self.fetch(kit.dataset, batch, job.slots[0])]
         return self._sized(job, values)
 
-    def _attempt(self, job: Job, kit: Kit, wait: Callable[[Any], Any]) -> Outcome:
+    def _attempt(self, job: Job, kit: WorkerState, wait: Callable[[Any], Any]) -> Outcome:
         batch, step = job.batch, job.step
         try:
             if step is Step.FETCH:
@@ -112,10 +114,10 @@ class Steps:
         except BaseException as error:
             return Outcome((), error)
 
-    def _enter(self, name: str, batch: Batch, slot: int = 0) -> Scope:
+    def _enter(self, name: str, batch: Batch, slot: int = 0) -> RngContext:
         position = batch.positions[slot] if batch.positions else -1
-        scope = Scope(self._keys[name], position, routed=self.options.isolate_rng)
-        SCOPE.set(scope)
+        scope = RngContext(self._keys[name], position, routed=self.options.isolate_rng)
+        RNG_CONTEXT.set(scope)
         return scope
 
     def _each(
@@ -200,7 +202,7 @@ class Steps:
             )
         return list(samples)
 
-    def _collate(self, batch: Batch, kit: Kit) -> Any:
+    def _collate(self, batch: Batch, kit: WorkerState) -> Any:
         samples, batch.items = batch.items, None
         if batch.dropped:
             samples = [sample for slot, sample in enumerate(samples) if slot not in batch.dropped]

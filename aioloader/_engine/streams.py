@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from aioloader._engine.work import Batch
-from aioloader._isolation.kits import Kit
-from aioloader._isolation.scope import SCOPE, Scope, WorkerScope
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, WorkerRngContext
+from aioloader._isolation.worker_state import WorkerState
 from aioloader._plan.cursor import StreamMark
 from aioloader._plan.sampling import Sampling, is_stateful
 from aioloader._tree import fingerprints
@@ -18,11 +18,16 @@ class Reader:
     """Used by one hand only. `read` and `aread` differ in nothing but how they get an item."""
 
     def __init__(
-        self, number: int, readers: int, start: StreamMark, sampling: Sampling, scope: WorkerScope
+        self,
+        number: int,
+        readers: int,
+        start: StreamMark,
+        sampling: Sampling,
+        scope: WorkerRngContext,
     ) -> None:
         self._number, self._readers, self._sampling = number, readers, sampling
         self._start = start
-        self._scope: Scope = scope
+        self._scope: RngContext = scope
         self._dataset: Any = None
         self._stateful = False
         self._source: Any = None
@@ -36,7 +41,7 @@ class Reader:
         self.opening: list[tuple[str, bytes]] | None = None
         """A digest of the first batch, to compare with the other readers'."""
 
-    def read(self, kit: Kit, batch: Batch) -> list[Any]:
+    def read(self, kit: WorkerState, batch: Batch) -> list[Any]:
         try:
             self._prepare(kit)
             if self._source is None and not self._ended:
@@ -49,7 +54,7 @@ class Reader:
             self._abort(batch)
             raise
 
-    async def aread(self, kit: Kit, batch: Batch) -> list[Any]:
+    async def aread(self, kit: WorkerState, batch: Batch) -> list[Any]:
         try:
             self._prepare(kit)
             if self._source is None and not self._ended:
@@ -76,18 +81,20 @@ class Reader:
         if source is not self._dataset and hasattr(source, "aclose"):
             await source.aclose()
 
-    def _prepare(self, kit: Kit) -> None:
+    def _prepare(self, kit: WorkerState) -> None:
         if self._dataset is not None:
-            SCOPE.set(self._scope)
+            RNG_CONTEXT.set(self._scope)
             return
         self._dataset, self._stateful = kit.dataset, is_stateful(kit.dataset)
         if self._stateful:
             # Draws are keyed by item, since a restored stream does not replay earlier ones.
-            self._scope = Scope(self._scope.seed("rng", "items"), -1, routed=self._scope.routed)
-        elif kit.scope is not None and not self._sampling.split:
-            self._scope = kit.scope  # as in DataLoader, seeds set by worker_init_fn apply
-        kit.scope = None
-        SCOPE.set(self._scope)
+            self._scope = RngContext(
+                self._scope.seed("rng", "items"), -1, routed=self._scope.routed
+            )
+        elif kit.context is not None and not self._sampling.split:
+            self._scope = kit.context  # as in DataLoader, seeds set by worker_init_fn apply
+        kit.context = None
+        RNG_CONTEXT.set(self._scope)
         if self._stateful and self._start.state is not None and not self._ended:
             self._dataset.load_state_dict(copy.deepcopy(self._start.state))
             self._count = self._start.items
@@ -114,7 +121,7 @@ class Reader:
         if self._count > self._start.items:  # otherwise it is being replayed
             self._items.append(item)
 
-    def _complete(self, kit: Kit, batch: Batch) -> list[Any]:
+    def _complete(self, kit: WorkerState, batch: Batch) -> list[Any]:
         sampling = self._sampling
         if self._count < self._start.items and not self._start.ended:
             raise RuntimeError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from aioloader._engine.steps import Steps
 from aioloader._engine.work import Batch, Hand, Job, Lane
-from aioloader._workers.loop import call_soon
+from aioloader._runners.loop import call_soon
 
 
 class TaskHand(Hand):

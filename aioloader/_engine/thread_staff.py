@@ -15,10 +15,10 @@ from aioloader._engine.steps import Steps
 from aioloader._engine.work import Hand, Job, Lane
 from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.kits import Kit
-from aioloader._isolation.scope import SCOPE
-from aioloader._workers import host
-from aioloader._workers.threads import Crew, Thread, Worker
+from aioloader._isolation.rng_context import RNG_CONTEXT
+from aioloader._isolation.worker_state import WorkerState
+from aioloader._runners import host
+from aioloader._runners.pool import Thread, ThreadPool, Worker
 
 MOST_ABANDONED = 64
 
@@ -54,7 +54,7 @@ class ThreadStaff:
         self,
         board: Board,
         steps: Steps,
-        crew: Crew,
+        crew: ThreadPool,
         size: int,
         equip: Callable[[Worker], None],
         lanes_of: Callable[[int], Sequence[Lane]],
@@ -137,9 +137,9 @@ class ThreadStaff:
                 if hand.id < len(self._steps.readers) and self._steps.readers_on_threads:
                     with contextlib.suppress(Exception):
                         self._steps.readers[hand.id].close()
-                SCOPE.set(None)
+                RNG_CONTEXT.set(None)
 
-    def _serve(self, hand: ThreadHand, kit: Kit) -> None:
+    def _serve(self, hand: ThreadHand, kit: WorkerState) -> None:
         board, perform = self._board, self._steps.perform
         wait = functools.partial(self._wait, hand)
         while not (board.stopped or hand.retired):

@@ -1,4 +1,4 @@
-"""Routes the module-level functions of `random` and `numpy.random` to the current scope."""
+"""Routes the module-level functions of `random` and `numpy.random` to the current context."""
 
 import pkgutil
 import random
@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from aioloader._errors import warn
 from aioloader._isolation import patching
 from aioloader._isolation.generators import GLOBALS, Kind
-from aioloader._isolation.scope import SCOPE, call
+from aioloader._isolation.rng_context import RNG_CONTEXT, call
 
 _NUMPY_ALIASES = {"seed": "seed", "ranf": "random_sample", "sample": "random_sample"}
 
@@ -31,9 +31,9 @@ class Routed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            scope = SCOPE.get()
-            if scope is not None and scope.routed:
-                return call(scope, self._kind, self._kind, "", self._method, args, kwargs)
+            context = RNG_CONTEXT.get()
+            if context is not None and context.routed:
+                return call(context, self._kind, self._kind, "", self._method, args, kwargs)
             global _programs_calls
             _programs_calls += 1
         return self.__wrapped__(*args, **kwargs)

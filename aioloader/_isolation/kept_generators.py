@@ -14,7 +14,7 @@ import torch
 
 from aioloader._isolation import generators, torch_draws
 from aioloader._isolation.generators import Kind
-from aioloader._isolation.scope import call, routing
+from aioloader._isolation.rng_context import call, routing
 
 
 class Kept:
@@ -23,8 +23,10 @@ class Kept:
     salt: str
 
     def current(self) -> Any:
-        scope = routing()
-        return self.original if scope is None else scope.generator(self.kind, id(self), self.salt)
+        context = routing()
+        return (
+            self.original if context is None else context.generator(self.kind, id(self), self.salt)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return pickle.loads, (pickle.dumps(self.current()),)
@@ -32,10 +34,10 @@ class Kept:
 
 def _forward(method: str) -> Callable[..., Any]:
     def forwarded(self: Kept, *args: Any, **kwargs: Any) -> Any:
-        scope = routing()
-        if scope is None:
+        context = routing()
+        if context is None:
             return getattr(self.original, method)(*args, **kwargs)
-        return call(scope, self.kind, id(self), self.salt, method, args, kwargs)
+        return call(context, self.kind, id(self), self.salt, method, args, kwargs)
 
     forwarded.__name__ = method
     return forwarded
@@ -50,7 +52,7 @@ def _forwarding(base: type, kind: Kind) -> type:
 
 
 class _KeptTorch(Kept, torch.Generator):
-    """Ops read a torch generator natively, so outside a scope this one holds the state itself."""
+    """Ops read a torch generator natively, so outside a context this one holds the state itself."""
 
     kind: Kind = "torch"
 

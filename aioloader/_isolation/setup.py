@@ -16,7 +16,7 @@ from aioloader._isolation import (
     libraries,
     parts,
     patching,
-    scope,
+    rng_context,
     single_draws,
     torch_draws,
     vision,
@@ -24,7 +24,15 @@ from aioloader._isolation import (
 )
 from aioloader._isolation.survey import Place, Survey, generator_in
 
-_ROUTING = (generators, global_draws, kept_generators, scope, single_draws, torch_draws, vision)
+_ROUTING = (
+    generators,
+    global_draws,
+    kept_generators,
+    rng_context,
+    single_draws,
+    torch_draws,
+    vision,
+)
 
 _lock = threading.RLock()
 _installed: set[str] = set()
@@ -113,5 +121,5 @@ def _after_fork() -> None:
     """A process forked from a worker thread is not that worker."""
     global _lock
     _lock = threading.RLock()
-    scope.SCOPE.set(None)
+    rng_context.RNG_CONTEXT.set(None)
     worker_info.IDENTITY.set(None)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Generator, Tensor, float32, int64
 from torch._C import _len_torch_dispatch_stack
 
-from aioloader._isolation.scope import SCOPE, Scope
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 
 Kernel = Callable[..., Any]
 
@@ -48,8 +48,8 @@ SHORTCUTS = {"uniform_": _uniform, "random_.from": _integer}
 
 def _address(out: Tensor) -> int:
     """Where to write the number, or 0 if `out` must be filled from a generator."""
-    scope = SCOPE.get()
-    if scope is None or not begin(scope) or _len_torch_dispatch_stack():
+    context = RNG_CONTEXT.get()
+    if context is None or not begin(context) or _len_torch_dispatch_stack():
         return 0
     plain = type(out) is Tensor and out.is_cpu and not out.requires_grad
     try:
@@ -58,15 +58,17 @@ def _address(out: Tensor) -> int:
         return 0
 
 
-def begin(scope: Scope) -> int:
-    """The state of the scope's stream of single draws, or 0 if they come from a generator."""
-    if scope.imitates or not scope.routed:
+def begin(context: RngContext) -> int:
+    """The state of the context's stream of single draws, or 0 if they come from a generator."""
+    if context.imitates or not context.routed:
         return 0
-    if scope.made is None:
-        scope.made = {}
-    state: int | None = scope.made.get(_NAME)
+    if context.made is None:
+        context.made = {}
+    state: int | None = context.made.get(_NAME)
     if state is None:
-        state = scope.made[_NAME] = (scope.key + scope.position * 0xD1B54A32D192ED03) & _WORD or 1
+        state = context.made[_NAME] = (
+            context.key + context.position * 0xD1B54A32D192ED03
+        ) & _WORD or 1
     return state
 
 
@@ -90,7 +92,7 @@ def write_integer(cell: c_int64, low: int, high: int) -> bool:
 
 def _bits() -> int:
     """The next 64 bits, by SplitMix64. Stored checkpoints depend on these values."""
-    made: Any = SCOPE.get().made  # type: ignore[union-attr]
+    made: Any = RNG_CONTEXT.get().made  # type: ignore[union-attr]
     bits: int = (made[_NAME] + 0x9E3779B97F4A7C15) & _WORD
     made[_NAME] = bits
     bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _WORD
@@ -98,17 +100,17 @@ def _bits() -> int:
     return bits ^ bits >> 31
 
 
-def save(scope: Scope) -> Tensor:
-    """The state of the scope's torch generator, with that of its single draws inside."""
-    state: Tensor = scope.generator("torch").get_state()
-    state.numpy()[_SPARE] = list(begin(scope).to_bytes(8, "little"))
+def save(context: RngContext) -> Tensor:
+    """The state of the context's torch generator, with that of its single draws inside."""
+    state: Tensor = context.generator("torch").get_state()
+    state.numpy()[_SPARE] = list(begin(context).to_bytes(8, "little"))
     return state
 
 
-def adopt(scope: Scope, generator: Generator, saved: Tensor | None = None) -> None:
+def adopt(context: RngContext, generator: Generator, saved: Tensor | None = None) -> None:
     """Draw from `generator`. Single draws do too, as in torch, unless `save` made its state."""
-    scope.adopt("torch", generator)
-    scope.adopt(_NAME, 0 if saved is None else int.from_bytes(saved[_SPARE].tolist(), "little"))
+    context.adopt("torch", generator)
+    context.adopt(_NAME, 0 if saved is None else int.from_bytes(saved[_SPARE].tolist(), "little"))
 
 
 def has_room(state: Tensor) -> bool:

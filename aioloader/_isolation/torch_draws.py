@@ -1,4 +1,4 @@
-"""Routes torch's CPU draws, and its seeding functions, to the current scope.
+"""Routes torch's CPU draws, and its seeding functions, to the current context.
 
 Every random op ends in one of a few kernels that take a `generator`. A wrapper for each is
 registered under a spare dispatch key, which is switched on only for threads that run the
@@ -20,7 +20,7 @@ from torch.utils import _python_dispatch
 from aioloader._errors import warn
 from aioloader._isolation import generators, single_draws
 from aioloader._isolation.patching import redirect
-from aioloader._isolation.scope import SCOPE, Scope, routing
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, routing
 from aioloader._isolation.single_draws import SHORTCUTS, Kernel
 
 RANDOM_OPS = (
@@ -149,12 +149,12 @@ def _keyless_kernel(op: Callable[[], Any], key: Any) -> Kernel:
 
 
 def _generator_for(given: Any) -> Any:
-    scope = routing()
+    context = routing()
     # A dispatch mode, such as a tracer, sees the call as it was made.
-    if scope is None or _C._len_torch_dispatch_stack():
+    if context is None or _C._len_torch_dispatch_stack():
         return given
     if given is None or given._cdata == _DEFAULT:
-        return scope.generator("torch")
+        return context.generator("torch")
     routed = kept.get(given._cdata)
     return given if routed is None else routed.current()
 
@@ -163,14 +163,14 @@ def _verify() -> None:
     before = torch.default_generator.get_state()
     if not single_draws.has_room(torch.Generator().get_state()):
         raise RuntimeError("its generators keep their state in an unknown layout")
-    scope = Scope(0)
-    token = SCOPE.set(scope)
+    context = RngContext(0)
+    token = RNG_CONTEXT.set(context)
     try:
         with switched_on():
             drawn = torch.rand(2, device="cpu")
     finally:
-        SCOPE.reset(token)
-    if not torch.equal(drawn, torch.rand(2, device="cpu", generator=scope.create("torch", ""))):
+        RNG_CONTEXT.reset(token)
+    if not torch.equal(drawn, torch.rand(2, device="cpu", generator=context.create("torch", ""))):
         torch.default_generator.set_state(before)
         raise RuntimeError("a test draw missed the sample's generator")
 
@@ -189,7 +189,7 @@ def _unmasked(mode: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _to_thread(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`asyncio.to_thread` carries the scope over, but not the thread's dispatch key."""
+    """`asyncio.to_thread` carries the context over, but not the thread's dispatch key."""
     if routing() is None:
         return await original(func, *args, **kwargs)
 
@@ -201,37 +201,41 @@ async def _to_thread(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _redirect_seeding() -> None:
-    def in_scope(action: Callable[..., Any]) -> Callable[..., Any]:
+    def in_context(action: Callable[..., Any]) -> Callable[..., Any]:
         def replacement(original: Any, *args: Any, **kwargs: Any) -> Any:
-            scope = routing() if is_installed() else None
-            return original(*args, **kwargs) if scope is None else action(scope, *args, **kwargs)
+            context = routing() if is_installed() else None
+            return (
+                original(*args, **kwargs) if context is None else action(context, *args, **kwargs)
+            )
 
         return replacement
 
-    def manual_seed(scope: Scope, seed: Any) -> Any:
-        single_draws.adopt(scope, generators.create("torch", int(seed)))
-        return scope.generator("torch")
+    def manual_seed(context: RngContext, seed: Any) -> Any:
+        single_draws.adopt(context, generators.create("torch", int(seed)))
+        return context.generator("torch")
 
-    def seed(scope: Scope) -> int:
-        fresh = int(torch.empty((), dtype=torch.int64).random_(generator=scope.generator("torch")))
-        manual_seed(scope, fresh)
+    def seed(context: RngContext) -> int:
+        fresh = int(
+            torch.empty((), dtype=torch.int64).random_(generator=context.generator("torch"))
+        )
+        manual_seed(context, fresh)
         return fresh
 
-    def set_rng_state(scope: Scope, new_state: torch.Tensor) -> None:
-        single_draws.adopt(scope, torch.Generator().set_state(new_state), new_state)
+    def set_rng_state(context: RngContext, new_state: torch.Tensor) -> None:
+        single_draws.adopt(context, torch.Generator().set_state(new_state), new_state)
 
     actions: dict[str, Callable[..., Any]] = {
         "manual_seed": manual_seed,
         "seed": seed,
         "set_rng_state": set_rng_state,
         "get_rng_state": single_draws.save,
-        "initial_seed": lambda scope: scope.generator("torch").initial_seed(),
+        "initial_seed": lambda context: context.generator("torch").initial_seed(),
     }
     for name, action in actions.items():
-        redirect(getattr(torch.random, name), in_scope(action))
+        redirect(getattr(torch.random, name), in_context(action))
     # Accelerators' generators are the trainer's alone.
     for backend in ("cuda", "xpu", "mps"):
         for name in ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"):
             function = getattr(getattr(torch, backend, None), name, None)
             if isinstance(function, FunctionType) and function.__closure__ is None:
-                redirect(function, in_scope(lambda *args, **kwargs: None))
+                redirect(function, in_context(lambda *args, **kwargs: None))

@@ -24,7 +24,7 @@ from torch._C import (
 )
 from torch.compiler import is_dynamo_compiling
 
-from aioloader._isolation.scope import SCOPE
+from aioloader._isolation.rng_context import RNG_CONTEXT
 from aioloader._isolation.single_draws import begin, write_integer, write_uniform
 
 _BATCH = 64
@@ -67,7 +67,7 @@ def _stand_in() -> ModuleType:
 
 
 def _applies() -> bool:
-    if is_dynamo_compiling() or (scope := SCOPE.get()) is None:
+    if is_dynamo_compiling() or (context := RNG_CONTEXT.get()) is None:
         return False
     # One look at the thread's dispatch keys would tell the same, at the cost of a kernel.
     watched = (
@@ -75,7 +75,7 @@ def _applies() -> bool:
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
     )
-    return not watched and get_default_dtype() is float32 and bool(begin(scope))
+    return not watched and get_default_dtype() is float32 and bool(begin(context))
 
 
 def _blank(shape: tuple[int, ...], kind: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from aioloader._isolation import generators, torch_draws
 from aioloader._isolation.generators import GLOBALS, Kind
-from aioloader._isolation.scope import SCOPE, Scope, routing
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, routing
 from aioloader._options import Options
 from aioloader._plan.cursor import Cursor
 from aioloader._plan.permutation import Permutation, SeededSampler
@@ -87,7 +87,7 @@ class _Indexed:
         return True
 
 
-class _BorrowedGlobals(Scope):
+class _BorrowedGlobals(RngContext):
     """Lets a sampler go on from the global generators without racing the trainer for them.
 
     The look-ahead reads a sampler at times that depend on speed. So it draws from copies, and
@@ -128,7 +128,7 @@ class _Iterated:
         self._sampling = sampling
         self._stateful = sampling.stateful is not None
         self._pull_size = (sampling.batch_size or 1) * sampling.stride
-        self._scope = self._scope_for(options, cursor)
+        self._context = self._context_for(options, cursor)
         if not resumed:
             cursor.sampler_state = sampling.sampler_state()
         elif self._stateful:
@@ -143,10 +143,10 @@ class _Iterated:
             # A state saved at the end of an epoch leaves some samplers with nothing to give.
             self._units = self._draw(lambda: _once(sampling.source))
             first = self._pull()
-        if isinstance(self._scope, _BorrowedGlobals):
-            self._scope.hand_back(write=not resumed)
+        if isinstance(self._context, _BorrowedGlobals):
+            self._context.hand_back(write=not resumed)
             if cursor.apart:
-                self._scope = Scope(derive(cursor.key, "sampler"))
+                self._context = RngContext(derive(cursor.key, "sampler"))
         head = first.units
         if self._stateful:
             self._ahead.append(first)
@@ -155,11 +155,11 @@ class _Iterated:
             self._units = itertools.islice(itertools.chain(head, self._units), used, None)
         check_agreement(sampling, {"sampler's first indices": _checksum(head[:_HEAD])})
 
-    def _scope_for(self, options: Options, cursor: Cursor) -> Scope | None:
+    def _context_for(self, options: Options, cursor: Cursor) -> RngContext | None:
         if not options.isolate_rng:
             return None
         if options.seed is not None or self._sampling.split:
-            return Scope(derive(options.seed or 0, cursor.epoch, "sampler"))
+            return RngContext(derive(options.seed or 0, cursor.epoch, "sampler"))
         return routing() or _BorrowedGlobals(cursor)
 
     def _look_at_head(self, head: list[Any], options: Options, cursor: Cursor) -> list[Any]:
@@ -187,14 +187,14 @@ class _Iterated:
         return head
 
     def _draw(self, action: Callable[[], Any]) -> Any:
-        if self._scope is None:
+        if self._context is None:
             return action()
-        token = SCOPE.set(self._scope)
+        token = RNG_CONTEXT.set(self._context)
         try:
             with torch_draws.switched_on():
                 return action()
         finally:
-            SCOPE.reset(token)
+            RNG_CONTEXT.reset(token)
 
     def _pull(self) -> Taken:
         units = itertools.islice(self._units, self._pull_size)
@@ -220,7 +220,9 @@ class _Iterated:
         return taken._replace(units=mine)
 
     def finish(self) -> bool:
-        return not isinstance(self._scope, _BorrowedGlobals) or self._scope.hand_back(write=True)
+        return not isinstance(self._context, _BorrowedGlobals) or self._context.hand_back(
+            write=True
+        )
 
 
 def _once(source: Any) -> Iterator[Any]:

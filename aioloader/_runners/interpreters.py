@@ -20,10 +20,10 @@ except ImportError:
 
 from aioloader._isolation.global_draws import Routed
 from aioloader._isolation.kept_generators import Kept
+from aioloader._isolation.rng_context import RngContext
 from aioloader._isolation.roles import is_users
-from aioloader._isolation.scope import Scope
-from aioloader._workers import guest
-from aioloader._workers.executors import Done, with_remote_traceback
+from aioloader._runners import guest
+from aioloader._runners.executors import Done, with_remote_traceback
 
 _BOOTSTRAP = """
 import importlib.util, sys
@@ -113,7 +113,7 @@ class OnInterpreters:
         self, transform: Any, samples: list[Any], key: int, positions: Sequence[int]
     ) -> Future[Any]:
         salts = ["", *(kept.salt for kept in self._kept)] if self._routed else []
-        seeds = ([Scope(key, at).seed("python", salt) for salt in salts] for at in positions)
+        seeds = ([RngContext(key, at).seed("python", salt) for salt in salts] for at in positions)
         pairs = list(zip(samples, seeds, strict=True))
         chunk = _Pickler("a sample", self._classes, []).dumps(pairs)
         arguments = (self._transform, chunk, " ".join(self._classes.copy()))

@@ -59,7 +59,7 @@ class Worker:
                 kit.dispose()
 
 
-class Crew:
+class ThreadPool:
     """The worker threads of one pass or, with `persistent_workers`, of one pass after another."""
 
     def __init__(self, owner: object) -> None:

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
-from aioloader._workers.threads import Thread
+from aioloader._runners.pool import Thread
 
 if sys.platform == "win32":
     new_event_loop = asyncio.new_event_loop

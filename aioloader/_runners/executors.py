@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from typing import Any, Protocol
 
 from aioloader._isolation import setup, thread_state, torch_draws
-from aioloader._isolation.scope import SCOPE, Scope
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 
 Done = tuple[list[Any], BaseException | None, float]
 """The results up to the first failure, that failure, and the seconds spent computing."""
@@ -74,14 +74,14 @@ class _Chunk:
     def __call__(self) -> _Result:
         values: list[Any] = []
         began = time.perf_counter()
-        token = SCOPE.set(None)
+        token = RNG_CONTEXT.set(None)
         try:
             with torch_draws.switched_on(self.routed), thread_state.single_threaded():
                 for sample, position in zip(self.samples, self.positions, strict=True):
-                    SCOPE.set(Scope(self.key, position, routed=self.routed))
+                    RNG_CONTEXT.set(RngContext(self.key, position, routed=self.routed))
                     values.append(self.transform(sample))
         except Exception as error:
             return _Result(values, error, traceback.format_exc(), time.perf_counter() - began)
         finally:
-            SCOPE.reset(token)
+            RNG_CONTEXT.reset(token)
         return _Result(values, None, "", time.perf_counter() - began)

@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe
 
 from aioloader._isolation import handles, parts, setup
 from aioloader._isolation.copies import Copy, Vacancy
-from aioloader._isolation.scope import SCOPE, Scope, WorkerScope
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, WorkerRngContext
 from aioloader._isolation.survey import Survey
 from aioloader._isolation.worker_info import IDENTITY, Identity
 from aioloader._options import Options
@@ -18,7 +18,7 @@ from aioloader._shape import Shape, leaves_of
 
 
 @dataclass(slots=True)
-class Kit:
+class WorkerState:
     """What one thread works with."""
 
     dataset: Any
@@ -26,7 +26,7 @@ class Kit:
     collate: Callable[[Any], Any]
     copy: Copy | None = None
     identity: Identity | None = None
-    scope: Scope | None = None
+    context: RngContext | None = None
     """What `worker_init_fn` drew from. The worker's first stream goes on with it."""
     borrowed: Survey | None = None
     """Set where the thread reads the caller's own dataset object."""
@@ -97,34 +97,37 @@ class Isolation:
             return 1
         return self._options.num_workers or 1
 
-    def originals(self) -> Kit:
-        return Kit(self._dataset, self._options.transform, self._options.collate_fn)
+    def originals(self) -> WorkerState:
+        return WorkerState(self._dataset, self._options.transform, self._options.collate_fn)
 
-    def equip(self, kit: Kit, worker: int, workers: int, base_seed: int) -> None:
-        """Turn `kit`, from `originals`, into the calling thread's, and run `worker_init_fn`."""
+    def equip(self, state: WorkerState, worker: int, workers: int, base_seed: int) -> None:
+        """Turn `state`, from `originals`, into the calling thread's, and run `worker_init_fn`."""
         options = self._options
         init = options.worker_init_fn
         reader = worker == 0 and not self.on_consumer
         if options.isolation != "shared" and not (reader and self.serial_functions):
-            kit.copy = Copy(self._survey, [] if self.serial else self._vacancies)
-            kit.transform, kit.collate = kit.copy.of(kit.transform), kit.copy.of(kit.collate)
+            state.copy = Copy(self._survey, [] if self.serial else self._vacancies)
+            state.transform, state.collate = (
+                state.copy.of(state.transform),
+                state.copy.of(state.collate),
+            )
             if not (reader and self.serial):
-                kit.dataset, init = kit.copy.of(kit.dataset), kit.copy.of(init)
+                state.dataset, init = state.copy.of(state.dataset), state.copy.of(init)
         if reader and self.serial:
-            kit.borrowed = self._survey
+            state.borrowed = self._survey
         if self._shape.stream:
             # Those who only help a lone reader must not let worker_init_fn take a share for them.
             worker, workers = worker % self.streams, self.streams
-        kit.identity = Identity(worker, workers, base_seed + worker, kit.dataset)
-        IDENTITY.set(kit.identity)
+        state.identity = Identity(worker, workers, base_seed + worker, state.dataset)
+        IDENTITY.set(state.identity)
         if init is not None:
-            kit.scope = WorkerScope(base_seed, worker, routed=options.isolate_rng)
-            token = SCOPE.set(kit.scope)
+            state.context = WorkerRngContext(base_seed, worker, routed=options.isolate_rng)
+            token = RNG_CONTEXT.set(state.context)
             try:
-                changes = kit.copy.keeping_changes() if kit.copy else contextlib.nullcontext()
+                changes = state.copy.keeping_changes() if state.copy else contextlib.nullcontext()
                 with self._init_lock, changes:
                     init(worker)
             finally:
-                SCOPE.reset(token)
+                RNG_CONTEXT.reset(token)
             if options.isolate_rng and not self._shape.stream:
-                setup.route_kept("dataset", kit.dataset)
+                setup.route_kept("dataset", state.dataset)

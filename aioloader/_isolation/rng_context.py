@@ -11,10 +11,10 @@ from aioloader._isolation.generators import Kind
 from aioloader._seeds import derive
 
 
-class Scope:
+class RngContext:
     """Generators keyed by `key` and `position`, each made on first use.
 
-    A loop over samples reuses one scope: it sets `position` and resets `made` to `None`.
+    A loop over samples reuses one context: it sets `position` and resets `made` to `None`.
     """
 
     __slots__ = ("key", "made", "position", "routed", "seeded")
@@ -55,7 +55,7 @@ class Scope:
             self.made = {name: self.made[name] for name in self.seeded}
 
 
-class WorkerScope(Scope):
+class WorkerRngContext(RngContext):
     """Generators seeded as DataLoader seeds them in worker `position` from base seed `key`."""
 
     __slots__ = ()
@@ -70,13 +70,13 @@ class WorkerScope(Scope):
         return generators.create(kind, self.key + self.position)
 
 
-SCOPE: ContextVar[Scope | None] = ContextVar("aioloader.scope", default=None)
+RNG_CONTEXT: ContextVar[RngContext | None] = ContextVar("aioloader.rng", default=None)
 
 
-def routing() -> Scope | None:
-    """The scope that draws go to, or `None` where they belong to the program."""
-    scope = SCOPE.get()
-    return scope if scope is not None and scope.routed else None
+def routing() -> RngContext | None:
+    """The context that draws go to, or `None` where they belong to the program."""
+    context = RNG_CONTEXT.get()
+    return context if context is not None and context.routed else None
 
 
 def rng() -> np.random.Generator:
@@ -84,19 +84,19 @@ def rng() -> np.random.Generator:
 
     In a collate function or `__getitems__`, it is the batch's.
     """
-    scope = SCOPE.get()
-    if scope is None:
+    context = RNG_CONTEXT.get()
+    if context is None:
         raise RuntimeError(
             "aioloader.rng() works only in code that an AioLoader is running: a dataset, "
             "transform or collate function. Elsewhere, use numpy.random.default_rng()"
         )
-    return cast(np.random.Generator, scope.generator("rng"))
+    return cast(np.random.Generator, context.generator("rng"))
 
 
 def call(
-    scope: Scope, kind: Kind, name: Hashable, salt: str, method: str, args: Any, kw: Any
+    context: RngContext, kind: Kind, name: Hashable, salt: str, method: str, args: Any, kw: Any
 ) -> Any:
-    """Call `method` on the scope's stand-in for a `random` or `numpy.random` generator."""
+    """Call `method` on the context's stand-in for a `random` or `numpy.random` generator."""
     if method in ("seed", "setstate", "set_state"):
         if all(value is None for value in (*args, *kw.values())):
             return None  # asks for fresh entropy, which the sample's stream already is
@@ -104,11 +104,11 @@ def call(
         if method == "set_state" and isinstance(state := (*args, *kw.values())[0], dict):
             generator = np.random.RandomState(getattr(np.random, state["bit_generator"])(0))
         getattr(generator, method)(*args, **kw)
-        scope.adopt(name, generator)
+        context.adopt(name, generator)
         return None
-    generator = scope.generator(kind, name, salt)
+    generator = context.generator(kind, name, salt)
     if method == "get_state" and not isinstance(generator._bit_generator, np.random.MT19937):
         # Callers expect the legacy tuple, which only the Mersenne Twister has.
         generator = np.random.RandomState(generator.randint(2**32, size=4, dtype=np.uint32))
-        scope.made = {**(scope.made or {}), name: generator}
+        context.made = {**(context.made or {}), name: generator}
     return getattr(generator, method)(*args, **kw)

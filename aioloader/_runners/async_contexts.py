@@ -1,6 +1,6 @@
 """Keeps datasets that are async context managers entered, on one loop at a time.
 
-Loaders over the same dataset, as after `random_split`, share one stay.
+Loaders over the same dataset, as after `random_split`, share one entry.
 """
 
 import asyncio
@@ -11,12 +11,12 @@ import os
 import threading
 from typing import Any
 
-from aioloader._workers.loop import call_soon
+from aioloader._runners.loop import call_soon
 
 _HANDOVER_SECONDS = 5.0
 
 _log = logging.getLogger("aioloader")
-_stays: dict[tuple[int, int], "Stay"] = {}
+_contexts: dict[tuple[int, int], "SharedAsyncContext"] = {}
 _locks: dict[int, threading.RLock] = {}
 
 
@@ -34,7 +34,7 @@ class _Keeper(asyncio.Task[None]):
         return super().cancel(msg)
 
 
-class Stay:
+class SharedAsyncContext:
     """`holders` keep the dataset entered between passes. `users` are passes that fetch from it."""
 
     def __init__(self, dataset: Any) -> None:
@@ -71,8 +71,8 @@ class Stay:
     def _done(self, task: asyncio.Task[None]) -> None:
         with _lock():
             self.leaving = True
-            if _stays.get(self._key) is self:
-                del _stays[self._key]
+            if _contexts.get(self._key) is self:
+                del _contexts[self._key]
         self.entered.set()
         self.left.set_result(None)
 
@@ -95,38 +95,41 @@ class Stay:
 
 
 class Holder:
-    """One loader's hold on the stays that its passes have joined."""
+    """One loader's hold on the contexts that its passes have joined."""
 
     def __init__(self) -> None:
-        self.stays: set[Stay] = set()
+        self.contexts: set[SharedAsyncContext] = set()
         self.released = False
 
     def release(self) -> None:
         self.released = True
-        for stay in self.stays.copy():
-            stay.release(self)
+        for shared in self.contexts.copy():
+            shared.release(self)
 
 
-async def join_stay(dataset: Any, holder: Holder, user: object) -> Stay:
-    """Join or begin the dataset's stay on this loop. The caller then awaits `entered`."""
+async def join_context(dataset: Any, holder: Holder, user: object) -> SharedAsyncContext:
+    """Join or begin the dataset's context on this loop. The caller then awaits `entered`."""
     loop, key = asyncio.get_running_loop(), (os.getpid(), id(dataset))
     deadline = loop.time() + _HANDOVER_SECONDS
     while True:
         with _lock():
-            stay = _stays.get(key)
-            if stay is None or (stay.loop is not loop and not stay.loop.is_running()):
-                stay = _stays[key] = Stay(dataset)
-            if stay.loop is loop and not stay.leaving:
-                stay.users.add(user)
-                stay.holders.add(holder)
-                holder.stays = {stay, *(known for known in holder.stays if not known.leaving)}
+            shared = _contexts.get(key)
+            if shared is None or (shared.loop is not loop and not shared.loop.is_running()):
+                shared = _contexts[key] = SharedAsyncContext(dataset)
+            if shared.loop is loop and not shared.leaving:
+                shared.users.add(user)
+                shared.holders.add(holder)
+                holder.contexts = {
+                    shared,
+                    *(known for known in holder.contexts if not known.leaving),
+                }
                 if holder.released:
-                    stay.holders.discard(holder)
-                return stay
-            stay.holders.clear()
-        stay.release(None)
+                    shared.holders.discard(holder)
+                return shared
+            shared.holders.clear()
+        shared.release(None)
         left = asyncio.Event()
-        stay.left.add_done_callback(lambda _, left=left: call_soon(loop, left.set))  # type: ignore[misc]
+        shared.left.add_done_callback(lambda _, left=left: call_soon(loop, left.set))  # type: ignore[misc]
         try:
             async with asyncio.timeout_at(deadline):
                 await left.wait()
