@@ -1,5 +1,6 @@
 """A real HTTP server on loopback that can misbehave, and datasets that read it."""
 
+import _thread
 import contextlib
 import http.client
 import random
@@ -48,20 +49,23 @@ class Store(ThreadingHTTPServer):
     """`fault(index, attempt)` returns None, "reset", "truncate", "503" or "hang"."""
 
     request_queue_size = 1024
-    daemon_threads = False
 
     def __init__(self, fault=lambda index, attempt: None, content=body):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.fault, self.content, self.lock = fault, content, threading.Lock()
         self.requests, self.faults, self.open = Counter(), Counter(), []
+        self.ended = threading.Semaphore(0)
         self.thread = threading.Thread(target=self.serve_forever, args=(0.01,))
 
     def process_request(self, request, address):
         self.open.append(request)
-        super().process_request(request, address)
+        # Thread.start() waits until the thread has run. On a busy machine that limits the store to
+        # a few dozen connections a second, and the rest time out in the queue.
+        _thread.start_new_thread(self.process_request_thread, (request, address))
 
     def shutdown_request(self, request):
         request.close()
+        self.ended.release()
 
     def handle_error(self, request, address):
         pass  # clients hang up on purpose
@@ -75,6 +79,8 @@ class Store(ThreadingHTTPServer):
         for request in self.open:
             with contextlib.suppress(OSError):
                 request.shutdown(socket.SHUT_RDWR)
+        for _ in self.open:
+            self.ended.acquire()
         self.server_close()
 
 
