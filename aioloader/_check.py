@@ -4,13 +4,14 @@ import contextlib
 import copy
 import itertools
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from aioloader._isolation import generators, parts
 from aioloader._loader import AioLoader
 from aioloader._options import Auto, check_int
 from aioloader._shape import is_stream
+from aioloader._stages.chain import OrderedStage, Stage
 from aioloader._tree import fingerprints
 
 _SAMPLES = 512
@@ -128,7 +129,7 @@ class _Trial:
                 batching = loader.batch_sampler is not None
                 samples = batch if batching and isinstance(batch, list) else [batch]
                 indices: Any = range(seen, seen + len(samples))
-                if not self._stream:
+                if not (self._stream or self._regroups(stage)):
                     unit = self._indices[number]
                     indices = (
                         unit if batching and len(unit) == len(samples) else [unit] * len(samples)
@@ -137,16 +138,22 @@ class _Trial:
                 seen += len(samples)
         return reading
 
+    def _regroups(self, stage: str) -> bool:
+        """Whether samples no longer stand for one index each, and are numbered instead."""
+        return stage != "fetch" and bool(self._loader._spec().sampling.layout)
+
     def _twin(self, stage: str, concurrent: bool) -> AioLoader[Any]:
         loader = self._loader
         workers = _WORKERS if isinstance(loader.num_workers, Auto) else loader.num_workers
-        settings: dict[str, Any] = {
-            "isolation": loader.isolation,
-            "concurrency": loader.concurrency,
-        }
-        if self._stream:
-            workers = loader.num_workers
+        spec = loader._spec()
+        transform = None if stage == "fetch" else _stages_to_check(loader.transform, concurrent)
+        settings: dict[str, Any] = {"isolation": loader.isolation, "rate": loader.rate}
+        if self._stream or self._regroups(stage):
+            workers = loader.num_workers if self._stream else workers
             settings |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            if not self._stream:
+                batching = loader.batch_sampler is not None
+                settings["sampler"] = [i for u in self._indices for i in (u if batching else [u])]
         elif loader.batch_sampler is not None:
             settings["batch_sampler"] = self._indices
         else:
@@ -154,23 +161,40 @@ class _Trial:
         if not concurrent:
             # A stream's items depend on the worker count, so its readers take turns instead.
             workers = workers if self._stream else min(workers, 1)
-            settings |= {"concurrency": 1, "max_buffer_bytes": 1}
+            settings["max_buffer_bytes"] = 1
+        awaits = transform and any(f.awaits and not f.settings.concurrency for f in spec.functions)
+        if awaits or (spec.shape.awaited and not self._stream):
+            settings["concurrency"] = loader.concurrency if concurrent else 1
         return AioLoader(
             loader.dataset,
             num_workers=workers,
             collate_fn=loader.collate_fn if stage == "collate" else _as_it_is,
             worker_init_fn=loader.worker_init_fn,
             timeout=loader.timeout,
-            transform=None if stage == "fetch" else loader.transform,
+            transform=transform,
             executor="thread" if stage == "fetch" else loader.executor,
             seed=loader.seed or 0,
             isolate_rng=loader.isolate_rng,
             retries=loader.retries,
             catch=loader.catch,
-            on_error="raise" if self._stream and stage == "fetch" else loader.on_error,
+            on_error="raise" if self._stream and not transform else loader.on_error,
             max_errors=loader.max_errors,
             **settings,
         )
+
+
+def _stages_to_check(transform: Any, concurrent: bool) -> Any:
+    """A stage that only mixes samples cannot race, and would need room for its window."""
+    if transform is None or callable(transform):
+        return transform
+    stages = transform if isinstance(transform, list | tuple) else [transform]
+    return [
+        replace(s, concurrency=1)
+        if isinstance(s, Stage) and s.concurrency and not concurrent
+        else s
+        for s in stages
+        if not (isinstance(s, OrderedStage) and s.keeps_count)
+    ]
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ from typing import Any, Self
 import anyio
 import anyio.lowlevel
 
-from aioloader._engine.failures import timed_out
-from aioloader._passes import Pass, Signal
+from aioloader._engine.complaints import timed_out
+from aioloader._engine.protocols import Signal
+from aioloader._passes import Offer, Pass
 from aioloader._runners import pool
 from aioloader._runners.loop import call_soon
 
@@ -38,41 +39,44 @@ class _Handle:
 
     def _timed_out(self) -> RuntimeError:
         assert self._pass.run is not None
-        return timed_out(self._pass.run.board, self._timeout)
+        return timed_out(self._pass.run.scheduler, self._timeout)
 
 
 class Iterator(_Handle):
     def __init__(self, loader: Sized, work: Pass) -> None:
         super().__init__(loader, work)
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._ring = _ringer(self._bell)
+        self._wake = _ringer(self._bell)
         self._turn = threading.RLock()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        work = self._pass
+        work, offer = self._pass, None
         try:
             with self._turn:
                 work.begin_wait()
                 deadline = monotonic() + self._timeout
-                while (value := work.poll(self._ring, None)) is Signal.WAIT:
+                while (offer := work.poll(self._wake, None)) is Signal.WAIT:
                     left = deadline - monotonic()
                     if left <= 0:
                         work.end_wait()
                         raise self._timed_out()
-                    with contextlib.suppress(Empty):
-                        self._bell.get(timeout=min(left, _LONGEST_BLOCK))
+                    try:  # noqa: SIM105 - Ctrl-C inside suppress() would be chained to Empty
+                        self._bell.get(timeout=min(left, _LONGEST_BLOCK, work.patience()))
+                    except Empty:
+                        pass
+            if offer is not Signal.END:
+                # Python runs no signal handler between the end of this call and the return.
+                offer.cursor.advance(offer.progress)
+                return offer.value
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                work.abort()
-            del self  # a traceback that is kept must not keep the pass running
+            _interrupted(work, offer, error)
+            del self, offer  # a traceback that is kept must not keep the pass running
             raise
-        if value is Signal.END:
-            pool.join(work.run.idle_threads() if work.run else ())
-            raise StopIteration
-        return value
+        pool.join(work.run.idle_threads() if work.run else ())
+        raise StopIteration
 
     def close(self) -> None:
         """Stop this pass now, as dropping the iterator would."""
@@ -91,33 +95,41 @@ class AsyncIterator(_Handle):
         if self._busy:
             raise RuntimeError("two tasks are waiting on one iterator; give each its own")
         self._busy = True
-        work, bell = self._pass, self._bell
+        work, bell, offer = self._pass, self._bell, None
         try:
             await anyio.lowlevel.checkpoint()  # first, so that a cancellation loses no batch
             work.begin_wait()
             deadline = monotonic() + self._timeout
             loop = bell.attach()
-            while (value := work.poll(bell.ring, loop)) is Signal.WAIT:
+            while (offer := work.poll(bell.ring, loop)) is Signal.WAIT:
                 if (left := deadline - monotonic()) <= 0:
                     raise self._timed_out()
-                await bell.wait(min(left, _LONGEST_BLOCK))
+                await bell.wait(min(left, _LONGEST_BLOCK, work.patience()))
+            if offer is not Signal.END:
+                offer.cursor.advance(offer.progress)
+                return offer.value
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                work.abort()
+            _interrupted(work, offer, error)
             work.end_wait()
             raise
         finally:
             self._busy = False
-            del self  # a traceback that is kept must not keep the pass running
-        if value is Signal.END:
-            await _wind_down(work)
-            raise StopAsyncIteration
-        return value
+            del self, offer  # a traceback that is kept must not keep the pass running
+        await _wind_down(work)
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         """Stop this pass now, as dropping the iterator would."""
         self._pass.stop()
         await _wind_down(self._pass)
+
+
+def _interrupted(work: Pass, offer: Offer | Signal | None, error: BaseException) -> None:
+    """A batch that an exception keeps from the consumer stays due, so the pass cannot go on."""
+    if isinstance(offer, Offer):
+        offer.cursor.take_back(offer.progress)
+    if isinstance(offer, Offer) or isinstance(error, KeyboardInterrupt):
+        work.abort()
 
 
 def _ringer(bell: SimpleQueue[None]) -> Callable[[], None]:

@@ -4,39 +4,82 @@ import asyncio
 import concurrent.futures
 import contextlib
 import copy
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
+from collections.abc import (
+    AsyncIterable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+    Sized,
+)
 from collections.abc import Iterator as IteratorOf
 from concurrent.futures import Executor
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 
-from aioloader._engine.resources import Resources
-from aioloader._engine.run import Spec
-from aioloader._engine.work import Tuned
+from aioloader import _lightning
+from aioloader._batching.by_budget import Budget
+from aioloader._build.resources import Resources
+from aioloader._build.spec import Spec
+from aioloader._errors import warn
 from aioloader._isolation import setup
 from aioloader._iterators import AsyncIterator, Iterator, until
-from aioloader._options import Auto, Catch, Options, check_int
-from aioloader._passes import Pass
-from aioloader._plan import checkpoint
+from aioloader._options import Auto, Catch, check_int
+from aioloader._passes import Lengths, Pass
+from aioloader._plan import checkpoint, own_state
 from aioloader._plan.epochs import Epochs
+from aioloader._plan.fitting import fitted
 from aioloader._plan.permutation import SeededSampler
-from aioloader._plan.sampling import Sampling
-from aioloader._runners import host, pool
-from aioloader._shape import check_fit, is_stream, shape_of
+from aioloader._runners import pool
+from aioloader._shape import is_stream
+from aioloader._stages.chain import OrderedStage, Stage
 from aioloader._stats.meters import Span
 from aioloader._stats.report import Stats
 from aioloader._stats.timeline import write_timeline
 from aioloader._stats.watch import Watch
+from aioloader._tuning import host
+from aioloader._tuning.load import Learnt
 
 T_co = TypeVar("T_co", covariant=True)
 
 _EXIT_SECONDS = 5.0
 """How long closing waits for a dataset's `__aexit__`."""
+_NOT_SHOWN = ("self", "dataset", "batch_size", "sampler", "batch_sampler", "collate_fn")
 _UNPICKLED = ("_resources", "_watch", "_newest", "_learnt")
+
+
+_ADDED_SINCE_FORMAT_1 = {
+    "rate": None,
+    "budget": None,
+    "max_wait": None,
+    "steps": None,
+    "even": True,
+    "snapshot_every_n_steps": 1,
+}
+"""Defaults for a loader that was pickled without these arguments."""
+
+
+class _AsyncItems(Protocol[T_co]):
+    def __getitem__(self, index: Any, /) -> Coroutine[Any, Any, T_co]: ...
+
+
+class _Items(Protocol[T_co]):
+    def __getitem__(self, index: Any, /) -> T_co: ...
+
+
+class _BatchedItems(Protocol):
+    def __getitems__(self, indices: Any, /) -> Any: ...
+
+
+_Dataset = _AsyncItems[T_co] | _Items[T_co] | Iterable[T_co] | AsyncIterable[T_co] | _BatchedItems
+_AnyStage = Callable[[Any], Any] | Stage | OrderedStage
 
 
 class _AnyStream(IterableDataset[Any]):
@@ -49,13 +92,63 @@ class _AnyStream(IterableDataset[Any]):
 class AioLoader(DataLoader[T_co]):
     """A DataLoader that fetches on an event loop and on threads, and never starts a process.
 
-    It takes DataLoader's arguments, and iterates with `for` or `async for`. docs/api.md describes
-    every argument.
+    It takes DataLoader's arguments, and iterates with `for` or `async for`. Bad arguments raise
+    here. Each is kept as an attribute of the same name, and read when a pass starts.
+
+    Args:
+        dataset: Map-style or iterable. `__getitem__` and `__getitems__` may be `async def`, and a
+            stream may have `__aiter__`.
+        batch_size: Samples in a batch, or `None` to deliver them one by one.
+        shuffle: Give a map-style dataset a new order each epoch.
+        sampler: Yields the indices of a pass.
+        batch_sampler: Yields the indices of each batch.
+        num_workers: Worker threads. `None` tunes them while running, and with 0 blocking code runs
+            on the iterating thread.
+        collate_fn: Makes a batch of a list of samples.
+        pin_memory: Put batches in pinned memory.
+        drop_last: Leave out a last, short batch.
+        timeout: Seconds to wait for a batch before raising, or 0 for no limit.
+        worker_init_fn: Called in each worker thread with its id.
+        multiprocessing_context: Accepted, with no effect.
+        generator: Gives the base seed and the shuffle, where there is no `seed`.
+        prefetch_factor: Batches read ahead for each worker. `None` tunes the look-ahead.
+        persistent_workers: Keep the threads and their copies of the dataset between passes.
+        pin_memory_device: Accepted, with no effect: memory is pinned for the current accelerator.
+        in_order: With `False`, batches are delivered as they become ready.
+        transform: A function of one sample, plain or `async def`, or a list of stages: such
+            functions, generator functions, `Stage`, `Shuffle` and `Pack`.
+        executor: Where plain functions in `transform` run: `"thread"`, `"interpreter"` or an
+            `Executor`.
+        concurrency: Async fetches in flight, and calls of each async stage. `None` tunes them.
+        event_loop: `"auto"` runs async code on the loop of an `async for`, and `"private"` always
+            on the loader's own.
+        max_buffer_bytes: Bounds the memory of samples in flight, windows and finished batches.
+        isolation: Whether workers get a light copy of the dataset: `"auto"`, `"copy"`, `"shared"`
+            or `"serial"`.
+        seed: Makes order and draws depend on this and the epoch alone.
+        isolate_rng: Route `random`, `numpy.random` and torch draws to the sample's own generators.
+        shard: `(rank, world_size)`, or `True` to ask `torch.distributed`.
+        retries: Further attempts at a failed fetch.
+        sample_timeout: Seconds for one attempt at a fetch.
+        hedge: Start a second copy of an unusually slow fetch.
+        on_error: Whether to `"raise"`, `"drop"` or `"replace"` a sample that fails.
+        catch: The exception types that retries and `on_error` apply to.
+        max_errors: Dropped or replaced samples allowed in one epoch, or `None` for no limit.
+        device: Deliver batches on this device.
+        progress: Show a bar on rank 0. Text names it.
+        rate: Fetches started a second, evenly paced, retries and hedges included.
+        budget: A `Budget`, in place of `batch_size`, for batches of samples of like size.
+        max_wait: For a live stream: deliver a short batch once its first sample has waited this
+            many seconds.
+        steps: Make a pass exactly this many batches, cut short or with further rounds of the data.
+        even: With `False`, `shard` neither pads nor cuts, so each sample comes once over all ranks.
+        snapshot_every_n_steps: How often a stream is asked for its `state_dict`. A resume replays
+            from the latest, and with 0 or `None` from the start.
     """
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: _Dataset[T_co],
         batch_size: int | None = 1,
         shuffle: bool | None = None,
         sampler: Sampler[Any] | Iterable[Any] | None = None,
@@ -73,7 +166,7 @@ class AioLoader(DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        transform: Callable[[Any], Any] | None = None,
+        transform: _AnyStage | Sequence[_AnyStage] | None = None,
         executor: Literal["thread", "interpreter"] | Executor = "thread",
         concurrency: int | None = None,
         event_loop: Literal["auto", "private"] = "auto",
@@ -87,21 +180,29 @@ class AioLoader(DataLoader[T_co]):
         hedge: bool = False,
         on_error: Literal["raise", "drop", "replace"] = "raise",
         catch: Catch | None = None,
-        max_errors: int = 100,
+        max_errors: int | None = 100,
         device: torch.device | str | int | None = None,
-        progress: bool = False,
+        progress: bool | str = False,
+        rate: float | None = None,
+        budget: Budget | None = None,
+        max_wait: float | None = None,
+        steps: int | None = None,
+        even: bool = True,
+        snapshot_every_n_steps: int | None = 1,
     ) -> None:
         stream = is_stream(dataset)
+        if budget is not None and batch_size is None:
+            batch_size = 1
         check_int("num_workers", num_workers, least=0, optional=True)
         if num_workers is None:
             # What a plain DataLoader could safely use, should a framework rebuild this as one.
             num_workers = Auto(1 if stream else max(2, host.cores()))
         if seed is not None and shuffle and not stream and sampler is batch_sampler is None:
             check_int("seed", seed, least=None)
-            sampler, shuffle = SeededSampler(dataset, int(seed)), False
+            sampler, shuffle = SeededSampler(cast(Sized, dataset), int(seed)), False
         disguised = stream and not isinstance(dataset, IterableDataset)
         super().__init__(
-            _AnyStream() if disguised else dataset,
+            _AnyStream() if disguised else cast(Any, dataset),
             batch_size,
             shuffle,
             sampler,
@@ -140,27 +241,65 @@ class AioLoader(DataLoader[T_co]):
         self.max_errors = max_errors
         self.device = device
         self.progress = progress
-        self._spec()
+        self.rate = rate
+        self.budget = budget
+        self.max_wait = max_wait
+        self.steps = steps
+        self.even = even
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        if self._spec().idle_concurrency:
+            warn(
+                "concurrency= has no effect here: it limits the fetches of an async map-style "
+                "dataset, and async stages. For blocking code use num_workers= or "
+                "Stage(fn, concurrency=), and move a stream's waits to an async transform="
+            )
         self._epochs = Epochs()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._resources: Resources | None = None
-        self._learnt: dict[Hashable, Tuned] = {}
+        self._learnt: dict[Hashable, Learnt] = {}
         self._newest: weakref.ref[Pass] | None = None
         self._watch = Watch(self.max_buffer_bytes)
 
     def check_worker_number_rationality(self) -> None:
         """Threads that wait for I/O may well outnumber the cores."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "seed" and value != vars(self).get("seed", value):
+            self._reseed_sampler(value)
+        super().__setattr__(name, value)
+
+    def _reseed_sampler(self, seed: Any) -> None:
+        """Copies of this loader share its sampler, so it gets a new one."""
+        old, batches = self.sampler, self.batch_sampler
+        if not isinstance(old, SeededSampler):
+            return
+        if seed is None or type(batches) not in (BatchSampler, type(None)):
+            raise ValueError(f"this loader shuffles by its seed; make a new one with seed={seed}")
+        check_int("seed", seed, least=None)
+        vars(self)["sampler"] = sampler = SeededSampler(old.data_source, int(seed))
+        sampler.follow(old.epoch)
+        if isinstance(batches, BatchSampler):
+            vars(self)["batch_sampler"] = BatchSampler(
+                sampler, batches.batch_size, batches.drop_last
+            )
+
+    def __repr__(self) -> str:
+        shown = [type(self.dataset).__name__]
+        if self.batch_size is not None and self.budget is None:
+            shown.append(f"batch_size={self.batch_size}")
+        if isinstance(self.sampler, RandomSampler):
+            shown.append("shuffle=True")
+        for name, parameter in inspect.signature(AioLoader.__init__).parameters.items():
+            value = vars(self).get(name, parameter.default)
+            given = not isinstance(value, Auto) and value is not parameter.default
+            if given and name not in _NOT_SHOWN and value != parameter.default:
+                shown.append(f"{name}={_short(value)}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
     def _spec(self) -> Spec:
-        options = Options.of(self)
-        batching = self.batch_sampler is not None
-        shape = shape_of(self.dataset, batching)
-        check_fit(shape, options)
-        return Spec(
-            self.dataset, shape, options, Sampling.of(self, options, shape.stream), batching
-        )
+        return Spec.of(self)
 
     def _new_pass(self) -> Pass:
         spec = self._spec()
@@ -170,11 +309,11 @@ class AioLoader(DataLoader[T_co]):
         if self._resources is None:
             self._resources = Resources(self._learnt)
             weakref.finalize(self, self._resources.release).atexit = False
-        total = None
+        promised, total = self._IterableDataset_len_called, None
         if spec.options.progress:
             with contextlib.suppress(TypeError):
                 total = len(self)
-        work = Pass(spec, self._epochs, self._resources, self._watch, total)
+        work = Pass(spec, self._epochs, self._resources, self._watch, Lengths(total, promised))
         self._newest = weakref.ref(work)
         return work
 
@@ -186,36 +325,49 @@ class AioLoader(DataLoader[T_co]):
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch on this rank."""
-        stream = is_stream(self.dataset)
-        sampling = Sampling.of(self, Options.of(self), stream)
+        spec = self._spec()
+        if spec.options.steps is not None:
+            return spec.options.steps
+        if spec.uncounted:
+            raise TypeError(
+                f"with {spec.uncounted}, the number of batches is not known beforehand; give "
+                "steps= to fix it"
+            )
+        sampling, whole = spec.sampling, super().__len__()
         if not sampling.split:
-            return super().__len__()
-        return sampling.batches(len(self.dataset if stream else sampling.source))  # type: ignore[arg-type]
+            return whole
+        return sampling.batches(
+            len(cast(Sized, self.dataset if spec.shape.stream else sampling.source))
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch number `epoch`. The sampler and the dataset are told too."""
         check_int("epoch", epoch, least=0)
-        self._spec().sampling.set_epoch(int(epoch))
-        if hasattr(type(self.dataset), "set_epoch"):
-            self.dataset.set_epoch(int(epoch))  # type: ignore[attr-defined]
-        self._epochs.told = int(epoch)
+        self._epochs.tell(int(epoch), self._spec().subject)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what has been delivered so far, as a small JSON-serialisable dict."""
-        spec = self._spec()
+        """Return what has been delivered so far, as a small dict. It changes nothing."""
+        spec = self._spec_for_state()
         work = self._newest() if self._newest else None
         cursor = work.unstarted_cursor() if work else None
-        saved = self._epochs.save(spec.sampling, spec.options, self._length(spec), cursor)
-        return checkpoint.encode(saved)
+        epochs, unused = self._epochs.peek(spec.sampling), _lightning.holds_a_batch()
+        return checkpoint.encode(epochs.save(spec.subject, self._length(spec), cursor, unused))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state_dict`. If it is refused, nothing changes."""
-        spec = self._spec()
-        saved = checkpoint.decode(state_dict)
-        awaited = bool(spec.shape.awaited)
-        checkpoint.check_fits(saved, spec.sampling, spec.options, self._length(spec), awaited)
-        self._epochs.load(saved, spec.sampling, spec.options)
+        spec = self._spec_for_state()
+        saved, awaited = checkpoint.decode(state_dict), bool(spec.shape.awaited)
+        saved = fitted(saved, spec.sampling, spec.options, self._length(spec), awaited)
+        self._epochs.load(saved, spec.subject)
         self._newest = None
+        if self._resources is not None and own_state.is_stateful(self.dataset):
+            self._resources.forget_threads()  # their copies have states of their own
+
+    def _spec_for_state(self) -> Spec:
+        spec = self._spec()
+        if own_state.is_stateful(self.dataset):
+            setup.install(spec.options.isolate_rng)  # its state may hold the global generators'
+        return spec
 
     def _length(self, spec: Spec) -> int | None:
         if isinstance(self.dataset, Sized) and not spec.shape.stream:
@@ -247,7 +399,7 @@ class AioLoader(DataLoader[T_co]):
         if (resources := self._release()) is None:
             return
         here = asyncio._get_running_loop()
-        leaving = [stay.left for stay in resources.leaving() if stay.loop is not here]
+        leaving = [each.left for each in resources.leaving() if each.loop is not here]
         concurrent.futures.wait(leaving, _EXIT_SECONDS)
         pool.join(resources.ending())
 
@@ -284,5 +436,15 @@ class AioLoader(DataLoader[T_co]):
         return {**state, "_epochs": copy.deepcopy(self._epochs)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(_ADDED_SINCE_FORMAT_1 | state)
         self._start_afresh()
+
+
+def _short(value: Any) -> str:
+    """Functions and large objects are shown by name."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_short, value))}]"
+    if isinstance(value, Stage):
+        return f"Stage({value.name or _short(value.fn)})"
+    named = callable(value) or isinstance(value, Executor | torch.Generator)
+    return getattr(value, "__name__", type(value).__name__) if named else repr(value)

@@ -38,7 +38,7 @@ class Options:
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], object] | None
     generator: torch.Generator | None
-    transform: Callable[[Any], Any] | None
+    transform: Any
     executor: Literal["thread", "interpreter"] | Executor
     concurrency: int | None
     event_loop: str
@@ -52,9 +52,15 @@ class Options:
     hedge: bool
     on_error: str
     catch: Catch | None
-    max_errors: int
+    max_errors: int | None
     device: torch.device | str | int | None
-    progress: bool
+    progress: bool | str
+    rate: float | None
+    budget: Any
+    max_wait: float | None
+    steps: int | None
+    even: bool
+    snapshot_every_n_steps: int | None
 
     @classmethod
     def of(cls, loader: object) -> Self:
@@ -76,23 +82,30 @@ class Options:
         check_int("seed", self.seed, least=None, optional=True)
         check_int("max_buffer_bytes", self.max_buffer_bytes, least=1)
         check_int("retries", self.retries, least=0)
-        check_int("max_errors", self.max_errors, least=0)
+        check_int("max_errors", self.max_errors, least=0, optional=True)
+        check_int("steps", self.steps, least=1, optional=True)
+        check_int("snapshot_every_n_steps", self.snapshot_every_n_steps, least=0, optional=True)
+        check_positive("rate", self.rate, "starts a second")
+        check_positive("max_wait", self.max_wait, "seconds")
+        check_positive("sample_timeout", self.sample_timeout, "seconds")
         _check_choice("event_loop", self.event_loop, ("auto", "private"))
         _check_choice("isolation", self.isolation, ("auto", "copy", "shared", "serial"))
         _check_choice("on_error", self.on_error, ("raise", "drop", "replace"))
-        for name in ("isolate_rng", "hedge", "progress"):
+        for name in ("isolate_rng", "hedge", "even"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        for name in ("transform", "collate_fn", "worker_init_fn"):
+        if not isinstance(self.progress, bool | str):
+            raise TypeError(f"progress must be True, False or a name, not {self.progress!r}")
+        for name in ("collate_fn", "worker_init_fn"):
             _check_function(name, getattr(self, name))
         if self.generator is not None and not isinstance(self.generator, torch.Generator):
             raise TypeError(
                 f"generator must be a torch.Generator, not {self.generator!r}; "
                 "to give a number, use seed="
             )
-        self._check_executor()
+        check_executor(self.executor)
         self._check_shard()
-        self._check_faults()
+        self._check_catch()
         self._check_device()
 
     @property
@@ -108,22 +121,6 @@ class Options:
             isinstance(error, BUGS) or on_wrong_loop(error)
         )
 
-    def _check_executor(self) -> None:
-        if self.executor == "thread":
-            return
-        if self.executor != "interpreter" and not isinstance(self.executor, Executor):
-            raise (ValueError if isinstance(self.executor, str) else TypeError)(
-                "executor must be 'thread', 'interpreter' or a concurrent.futures.Executor, "
-                f"not {self.executor!r}"
-            )
-        if self.executor == "interpreter" and sys.version_info < (3, 14):
-            raise ValueError(
-                "executor='interpreter' needs Python 3.14 or later, and this is "
-                f"{sys.version.split()[0]}; use executor='thread' or pass an Executor"
-            )
-        if self.transform is None:
-            raise ValueError("executor= says where transform runs; pass the CPU work as transform=")
-
     def _check_shard(self) -> None:
         if self.shard is None or isinstance(self.shard, bool):
             return
@@ -135,13 +132,7 @@ class Options:
         if rank >= world:
             raise ValueError(f"shard=(rank, world_size) needs rank < world_size, not {self.shard}")
 
-    def _check_faults(self) -> None:
-        seconds: object = self.sample_timeout
-        if seconds is not None:
-            if isinstance(seconds, bool) or not isinstance(seconds, Real):
-                raise TypeError(f"sample_timeout must be seconds or None, not {seconds!r}")
-            if not float(seconds) > 0:
-                raise ValueError(f"sample_timeout must be above 0, or None for no limit: {seconds}")
+    def _check_catch(self) -> None:
         if self.catch is not None:
             kinds = self.catch if isinstance(self.catch, tuple) else (self.catch,)
             if not all(isinstance(k, type) and issubclass(k, Exception) for k in kinds):
@@ -170,6 +161,28 @@ def check_int(name: str, value: object, *, least: int | None, optional: bool = F
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def check_positive(name: str, value: object, unit: str) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be {unit} or None, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0, or None for no limit: {value}")
+
+
+def check_executor(executor: object) -> None:
+    if executor not in ("thread", "interpreter") and not isinstance(executor, Executor):
+        raise (ValueError if isinstance(executor, str) else TypeError)(
+            "executor must be 'thread', 'interpreter' or a concurrent.futures.Executor, "
+            f"not {executor!r}"
+        )
+    if executor == "interpreter" and sys.version_info < (3, 14):
+        raise ValueError(
+            "executor='interpreter' needs Python 3.14 or later, and this is "
+            f"{sys.version.split()[0]}; use executor='thread' or pass an Executor"
+        )
+
+
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -183,5 +196,5 @@ def _check_function(name: str, value: object) -> None:
     if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__):
         raise TypeError(
             f"{name} runs on a worker thread, so it cannot be async; "
-            "await I/O in the dataset's `async def __getitem__`"
+            "await I/O in the dataset's `async def __getitem__`, or in transform="
         )

@@ -1,82 +1,88 @@
 """One pass as its consumer sees it: which epoch, what was delivered, when to raise."""
 
 import asyncio
-import enum
+import math
 import os
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 
-from aioloader._engine import failures
-from aioloader._engine.resources import Resources
-from aioloader._engine.run import Run, Spec
-from aioloader._engine.tuning import step_needs_gil
-from aioloader._engine.work import Batch
+from aioloader._build.assembly import Opening
+from aioloader._build.resources import Resources
+from aioloader._build.run import Run
+from aioloader._build.spec import Spec
+from aioloader._engine import complaints
+from aioloader._engine.errors import described
+from aioloader._engine.ordered import check_fruitful
+from aioloader._engine.pipeline import Batch
+from aioloader._engine.protocols import Signal
+from aioloader._errors import warn
 from aioloader._isolation.global_draws import LeakWatch
-from aioloader._plan.cursor import Cursor
+from aioloader._plan import libraries, own_state
+from aioloader._plan.cursor import Cursor, Progress
 from aioloader._plan.epochs import Epochs, restore_generators
-from aioloader._plan.orders import Units, open_units
-from aioloader._plan.sampling import check_agreement, in_process_group
-from aioloader._runners import host
+from aioloader._plan.orders import Units, open_units, unopened
 from aioloader._stats.bar import Bar
-from aioloader._stats.meters import Meters
 from aioloader._stats.watch import Watch
+from aioloader._tuning import host
 
 _LEAK_CHECK_SECONDS = 0.25
 
 
-class Signal(enum.Enum):
-    WAIT = enum.auto()
-    END = enum.auto()
+class Offer(NamedTuple):
+    """A batch for the consumer, which counts as delivered once `cursor` has `progress`."""
+
+    value: Any
+    cursor: Cursor
+    progress: Progress
+
+
+class Lengths(NamedTuple):
+    batches: int | None
+    """For the bar."""
+    promised: int | None
+    """A stream's length, if `len(loader)` has been asked."""
 
 
 class Pass:
     """Nothing starts before the first `next`: frameworks set the epoch after `iter()`."""
 
     def __init__(
-        self, spec: Spec, epochs: Epochs, resources: Resources, watch: Watch, total: int | None
+        self, spec: Spec, epochs: Epochs, resources: Resources, watch: Watch, lengths: Lengths
     ) -> None:
         self.spec, self._epochs, self._resources, self._watch = spec, epochs, resources, watch
-        self._base_seed = epochs.draw_base_seed(spec.options) if epochs.resume is None else None
-        self._total = total
+        self._seeds = epochs.draw_seeds(spec.subject) if epochs.resume is None else None
+        self._lengths = lengths
         self.run: Run | None = None
         self.cursor: Cursor | None = None
-        self.delivered = False
-        self.closed = False
-        self._ended = False
+        self._progress = Progress()
+        """After the latest batch that was offered."""
+        self._delivered = self._closed = self._ended = self._resumed = False
+        self._exhausted = False
+        """The run was stopped because its last batch had been offered."""
         self._units: Units | None = None
-        self._resumed = False
-        self._failed: Batch | None = None
+        self._failed: Progress | None = None
+        self._barren = 0
         self._bar: Bar | None = None
         self._leaks: LeakWatch | None = None
         self._next_leak_check = 0.0
         self._step_began: tuple[float, float] | None = None
 
-    def plan(self) -> Cursor:
-        if self.cursor is None:
-            options, sampling, epochs = self.spec.options, self.spec.sampling, self._epochs
-            cursor = epochs.resumable(sampling)
-            self._resumed = cursor is not None
-            if cursor is None:
-                cursor = epochs.fresh(sampling, options, self._base_seed)
-            else:
-                restore_generators(cursor.generators, sampling, options)
-            if self.spec.shape.stream:
-                check_agreement(sampling, {"seed": options.seed, "epoch": cursor.epoch})
-            else:
-                self._units = open_units(sampling, options, cursor, self._resumed)
-            self.cursor = cursor
-        return self.cursor
-
     def unstarted_cursor(self) -> Cursor | None:
-        """The cursor to save for a pass that has drawn its base seed but delivered nothing."""
-        if self.delivered or self._ended or self._base_seed is None:
+        """The cursor to save for a pass that has begun to draw but has delivered nothing."""
+        if self._delivered or self._ended or self._resumed:
             return None
-        # A sampler's epoch may yet be set, and planning now would miss it.
-        early = self.closed or self.spec.sampling.told_epoch is not None
-        return self.cursor if early else self.plan()
+        sampling, options = self.spec.sampling, self.spec.options
+        # A sampler's epoch may yet be set, and a cursor made now would miss it.
+        if self.cursor or self._closed or self._seeds is None or sampling.told_epoch is not None:
+            return self.cursor
+        cursor = self._epochs.peek(sampling).fresh(self.spec.subject, self._seeds)
+        return unopened(sampling, options, cursor)
 
     def begin_wait(self) -> None:
         """Call once when the consumer asks for a batch, before `poll`."""
@@ -84,147 +90,256 @@ class Pass:
             raise RuntimeError(
                 "this iterator's threads did not survive the fork; iterate over the loader again"
             )
-        run = self.run
-        if run is not None and self._failed is not None:
-            self._record(run, self._failed)  # the consumer has chosen to go on without it
-            self._failed = None
-        if run is not None and run.governor is not None and self._step_began is not None:
+        if (run := self.run) is None or self.cursor is None:
+            return
+        if self._failed is not None:  # the consumer has chosen to go on without that batch
+            self._commit()
+            self.cursor.advance(self._failed)
+            self._progress, self._failed = self._failed, None
+        self.cursor.begin_read()
+        if run.monitor is not None and self._step_began is not None:
             wall, cpu = self._step_began
-            tuner = run.governor.tuner
-            tuner.step_needs_gil = step_needs_gil(perf_counter() - wall, thread_time() - cpu)
+            run.monitor.tuner.note_step(perf_counter() - wall, thread_time() - cpu)
 
-    def poll(self, ring: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Any:
-        """Return the next batch, or a `Signal`. After `WAIT`, `ring` is called for any news."""
+    def poll(
+        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None
+    ) -> Offer | Signal:
+        """After `WAIT`, `wake` is called for any news."""
         while not self._ended:
-            if self.closed or self._resources.released:
+            if self._closed or self._resources.released:
                 raise RuntimeError(
                     "this iterator was closed or interrupted before its end; iterate over the "
                     "loader again, after load_state_dict(loader.state_dict()) to go on from here"
                 )
             try:
-                run = self.run or self._start(ring, loop)
-                batch = self._claim(run)
+                run = self.run or self._start(wake, loop)
+                result = self._next(run)
             except BaseException:
                 self.abort()
                 raise
-            if batch is None:
-                if run.stopped and not run.drained:
-                    self.closed = True
-                elif run.drained and not self._resources.released:
-                    self._finish(run)
-                elif not run.stopped:
-                    return Signal.WAIT
-            elif self._accept(run, batch):
-                value, batch.value = batch.value, None  # an idle worker may still hold the batch
-                return value
+            if isinstance(result, BaseException):
+                try:
+                    raise result
+                finally:
+                    del result  # the traceback holds this frame
+            if result is not None:
+                return result
         return Signal.END
+
+    def patience(self) -> float:
+        """How long the consumer may wait before it polls again."""
+        deadline = self.run.pipeline.deadline() if self.run else None
+        return math.inf if deadline is None else max(0.0, deadline - perf_counter())
 
     def end_wait(self) -> None:
         """Call when the consumer stops waiting without a batch."""
         if self.run is not None:
-            with self.run.board:
-                self.run.board.end_wait(perf_counter())
+            self.run.scheduler.end_wait()
 
-    def _start(self, ring: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Run:
-        spec, options = self.spec, self.spec.options
-        meters = Meters(perf_counter(), options.max_buffer_bytes, spans=self._watch.spans)
-        cursor = self.plan()
+    def _plan(self) -> Cursor:
+        spec, epochs = self.spec, self._epochs
+        cursor = epochs.resumable(spec.sampling)
+        self._resumed = cursor is not None
+        if cursor is None:
+            cursor = epochs.fresh(spec.subject, self._seeds)
+        else:
+            restore_generators(cursor.generators, spec.sampling, spec.options)
+        if not spec.shape.stream:
+            self._units = open_units(spec.sampling, spec.options, cursor, self._resumed)
+            return self._units.cursor
+        self._check_one_shot()
+        drawn = spec.options.seed is None and (cursor.unopened or not self._resumed)
+        if drawn and cursor.share is not None and cursor.pipe_seed is not None:
+            cursor = replace(cursor, pipe_seed=libraries.rank_0s(cursor.pipe_seed))
+        return replace(cursor, unopened=False)
+
+    def _start(self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Run:
+        spec, options, epochs = self.spec, self.spec.options, self._epochs
+        self.cursor = cursor = self._plan()
+        cursor.begin_read()
+        self._progress = progress = cursor.progress
         host.report_gil_switched_on()
-        self.run = run = Run(spec, cursor, self._units, meters, self._resources)
-        self._watch.follow(meters, run.board.lock)
+        opening = Opening(
+            cursor,
+            self._units,
+            self._resumed,
+            epochs.loaded,
+            not epochs.completed,
+            epochs.dataset_epoch,
+        )
+        self.run = run = Run(spec, opening, self._resources, wake, self._watch.spans)
+        self._watch.follow(run.scheduler.meters, run.scheduler.lock)
         self._watch_for_leaks()
-        run.start(ring, loop)
+        run.start(loop)
         if options.progress and cursor.rank == 0 and _global_rank() == 0 and self._bar is None:
-            size = spec.sampling.batch_size or 1
-            done = (cursor.anchor + sum(mark.items for mark in cursor.streams)) // size
-            self._bar = Bar(cursor.epoch, done, self._total, self._watch.stats)
+            read = progress.source.anchor + sum(mark.items for mark in progress.source.streams)
+            done = progress.steps or (
+                0 if spec.uncounted else read // (spec.sampling.batch_size or 1)
+            )
+            name = options.progress if isinstance(options.progress, str) else None
+            self._bar = Bar(name, cursor.epoch, done, self._lengths.batches, self._watch.stats)
         return run
+
+    def _check_one_shot(self, empty: bool = False) -> None:
+        """A generator object or the like gives its items once. `empty`: this pass had none."""
+        dataset, epochs = self.spec.dataset, self._epochs
+        if not own_state.is_iterator(dataset) or isinstance(dataset, IterableDataset):
+            return
+        fix = "Pass an object whose __iter__ or __aiter__ starts afresh, or make a new loader"
+        finished = None in (getattr(dataset, name, True) for name in ("gi_frame", "ag_frame"))
+        if not self._resumed and (finished or (empty and epochs.begun)):
+            raise RuntimeError(
+                f"the dataset is a {type(dataset).__name__} object that has been used up, so this "
+                f"pass would be empty. {fix} over a new one for each pass"
+            )
+        inline = self.spec.shape.sync and self.spec.options.num_workers == 0
+        if epochs.current is not None and not (empty or inline or self._resumed):
+            warn(
+                f"the dataset is a {type(dataset).__name__} object, so the items that the last "
+                f"pass had read ahead are missing from this one. {fix}, or keep one iterator"
+            )
 
     def _watch_for_leaks(self) -> None:
         due = self._leaks is None and perf_counter() >= self._next_leak_check
         if due and self.spec.options.isolate_rng and not self._watch.leak_reported:
             self._leaks = LeakWatch()
 
-    def _claim(self, run: Run) -> Batch | None:
-        if run.board.fatal is not None and not run.stopped:
-            raise run.board.fatal
-        if run.stopped:
-            return None
-        self._watch_for_leaks()
-        batch = run.claim()
-        if run.board.fatal is not None and batch is None:
-            raise run.board.fatal
-        return batch
+    def _steps_left(self, progress: Progress) -> float:
+        steps = self.spec.options.steps
+        return math.inf if steps is None else steps - progress.steps
 
-    def _accept(self, run: Run, batch: Batch) -> bool:
-        """Account for `batch`. Return whether it has a value to deliver."""
+    def _next(self, run: Run) -> Offer | Signal | BaseException | None:
+        """Return an error that iteration can go on after, or `None` to be asked again."""
+        scheduler, left = run.scheduler, self._steps_left(self._progress)
+        self._watch_for_leaks()
+        batch = run.pipeline.poll(self._progress, left) if left > 0 else Signal.END
+        if isinstance(batch, Batch):
+            return self._accept(run, batch)
+        if scheduler.fatal is not None:
+            raise scheduler.fatal
+        if self._resources.released or (run.stopped and not self._exhausted):
+            self._closed = True
+        elif batch is Signal.END or self._exhausted:
+            self._finish(run)
+        else:
+            return batch
+        return None
+
+    def _accept(self, run: Run, batch: Batch) -> Offer | BaseException | None:
         assert self.cursor is not None
-        meters = run.board.meters
+        meters = run.scheduler.meters
         if self._leaks is not None:
             leaks, self._leaks = self._leaks, None
             self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (meters.batches > 2)
-            self._watch.leak_reported = leaks.report()
-        error = batch.error
-        if batch.failures and error is None:
-            error = failures.account(batch, self.spec.options, self.cursor, meters)
+            self._watch.note_leak(leaks.report())
+        source, held, errors, steps, serial = batch.progress
+        errors += complaints.count(batch.skipped) if batch.skipped else 0
+        error = described(batch.error) if batch.error else self._account(run, batch, errors)
+        # A stage's error takes one sample with it, and any other a whole batch.
+        is_step = not batch.empty or (error is not None and not self.spec.sampling.layout)
+        progress = Progress(source, held, errors, steps + is_step, serial + 1)
         if error is not None:
-            self._failed, batch.error, batch.items, batch.value = batch, None, None, None
-            try:
-                raise error
-            finally:
-                del error  # the traceback holds this frame
-        self._record(run, batch)
-        run.look_ahead()
+            self._failed = progress
+            return error
+        self._progress = progress
+        left = self._steps_left(progress)
+        run.pipeline.look_ahead(left)
         if batch.empty:
-            return False
-        if not meters.batches:
-            meters.first_wait = meters.waited
-        meters.batches += 1
-        meters.samples += len(batch.indices) - len(batch.dropped)
-        run.steps.placement.receive(batch.value)
+            self.cursor.advance(progress)
+            self.cursor.begin_read()
+            return None
+        self._commit()
+        meters.note_batch(batch.samples)
+        run.collating.placement.receive(batch.value)
+        if self._lengths.promised is not None:
+            self._warn_of_excess(progress, self._lengths.promised)
         if self._bar is not None:
             self._bar.advance()
-        if run.drained:
+        if run.pipeline.drained or not left:
+            self._exhausted = True
             run.stop()  # frameworks often never ask for the batch after the last
         self._step_began = (perf_counter(), thread_time()) if meters.gil_bound else None
-        return True
+        return Offer(batch.value, self.cursor, progress)
 
-    def _record(self, run: Run, batch: Batch) -> None:
-        assert self.cursor is not None
-        run.feed.delivered(batch)
-        self.cursor.errors += len(batch.failures)
-        if not self.delivered and not batch.empty:
-            self.delivered = True
+    def _account(self, run: Run, batch: Batch, errors: int) -> BaseException | None:
+        """Log the samples that were skipped. Return an error if the pass should not just go on."""
+        self._barren = self._barren + len(batch.skipped) if batch.empty else 0
+        if not batch.skipped:
+            return None
+        options, sampling, meters = self.spec.options, self.spec.sampling, run.scheduler.meters
+        complaints.log(batch.skipped, meters)
+        if sampling.endless:
+            check_fruitful(self._barren, run.pipeline.source, "errors have dropped")
+        in_step = sampling.world > 1 and sampling.even and not (sampling.endless or sampling.layout)
+        if options.max_errors is not None and errors > options.max_errors:
+            error = complaints.too_many(errors, options.max_errors, meters)
+        elif batch.empty and in_step:
+            indices = [fault.indices[0] for fault in batch.skipped]
+            error = RuntimeError(
+                f"every sample of a batch was dropped ({indices!r:.200}), so rank {sampling.rank} "
+                "would take fewer steps than the others. Use on_error='replace' or steps=, which "
+                "keep step"
+            )
+        else:
+            return None
+        error.__cause__ = meters.failures[-1].error
+        return error
+
+    def _warn_of_excess(self, progress: Progress, promised: int) -> None:
+        sampling = self.spec.sampling
+        count = sum(mark.items for mark in progress.source.streams)
+        if count > -(-promised // sampling.stride) and not sampling.endless:
+            # The category and the opening words are DataLoader's, so existing filters still apply.
+            warnings.warn(
+                f"Length of IterableDataset {self.spec.dataset} was reported to be {promised}, "
+                f"but {count * sampling.stride} samples have been fetched. Correct its __len__, "
+                "or if each worker reads all of it, split it by torch.utils.data.get_worker_info()",
+                stacklevel=6,
+            )
+
+    def _commit(self) -> None:
+        if not self._delivered and self.cursor is not None:
             self._epochs.commit(self.cursor)
+            self._delivered = True
 
     def _finish(self, run: Run) -> None:
         assert self.cursor is not None
         self.end_wait()
         run.stop()
+        if not self._delivered and not self._progress.errors:
+            self._check_one_shot(empty=True)
         handed_back = self._units is None or self._units.finish()
         epochs = self._epochs
-        spent = self._resumed and not self.delivered
+        spent = self._resumed and not self._delivered
         chosen = epochs.told is not None or self.cursor.sampler_epoch is not None
         if spent:
             epochs.commit(self.cursor)
-        epochs.finish(self.cursor, handed_back)
+        epochs.finish(self.cursor, handed_back, self._carried() if run.carries else ())
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
             self.run = self.cursor = self._leaks = None
+            self._exhausted = self._resumed = False
             self._close_bar()
         else:
             self._ended = True
             self._close_bar(finished=True)
 
+    def _carried(self) -> tuple[Any, ...]:
+        source = self._progress.source
+        snapshots = [mark.snapshot for mark in source.streams]
+        states = tuple(snapshot.dataset for snapshot in snapshots if snapshot and snapshot.ended)
+        whole = len(states) == len(snapshots) and all(state is not None for state in states)
+        return source.copies or (states if whole else ())
+
     def abort(self) -> None:
         """Stop after an exception on the consumer's thread, which may have come from a signal."""
         if self.run is not None:
-            self.run.board.recover()
+            self.run.recover()
         self.stop()
 
     def stop(self) -> None:
         """Signal the work to end. It may run inside a finaliser, on any thread."""
-        self.closed = True
+        self._closed = True
         if self.run is not None:
             self.run.stop()
         self._close_bar()
@@ -236,7 +351,7 @@ class Pass:
 
 
 def _global_rank() -> int:
-    if in_process_group():
+    if libraries.in_process_group():
         return dist.get_rank()
     rank = os.environ.get("RANK", "0")
     return int(rank) if rank.isdecimal() else 0

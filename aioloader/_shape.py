@@ -8,8 +8,6 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, StackDataset, Subset
 
-from aioloader._options import Options
-
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -87,35 +85,6 @@ def awaits(dataset: Any, index: Any) -> bool:
                 return iscoroutinefunction(dataset.__getitem__)
     except (IndexError, TypeError):
         return False  # the fetch itself reports a bad index, at its place in the order
-
-
-def check_fit(shape: Shape, options: Options) -> None:
-    """Refuse settings that cannot work with this kind of dataset."""
-    guard = "hedge" if options.hedge else "sample_timeout"
-    if shape.stream:
-        if options.retries or options.guarded or options.on_error == "replace":
-            name = (
-                "retries" if options.retries else guard if options.guarded else "on_error='replace'"
-            )
-            raise ValueError(
-                f"{name} needs a map-style dataset, since a stream cannot give an item again; "
-                "handle the fault inside the stream"
-            )
-        if options.on_error == "drop" and options.transform is None:
-            raise ValueError(
-                "with an iterable dataset, on_error='drop' covers transform= only, since a stream "
-                "that has raised cannot go on; move the step that fails to transform="
-            )
-    if shape.sync and options.num_workers == 0 and (options.guarded or options.timeout):
-        raise ValueError(
-            f"{guard if options.guarded else 'timeout'} cannot interrupt a read on the iterating "
-            "thread; leave num_workers unset or make it 1 or more"
-        )
-    if shape.sync and options.isolation == "serial" and options.guarded:
-        raise ValueError(
-            f"{guard} starts a read while another still runs, which isolation='serial' forbids; "
-            "use timeout= to learn of a stuck read"
-        )
 
 
 def _is_plain_concat(dataset: Any) -> bool:

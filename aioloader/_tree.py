@@ -3,47 +3,18 @@
 import copy
 import dataclasses
 import enum
+import functools
 import io
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from hashlib import blake2b
 from inspect import ismemberdescriptor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-_MEASURED_PER_LIST = 8
 _DEEPEST = 8
-_FLAT = (bytes, int, float, str)
-
-
-def size_of(value: Any, depth: int = 0) -> int:
-    """Estimate the bytes that `value` holds. Long lists are judged by a few elements."""
-    if type(value) in _FLAT:
-        return sys.getsizeof(value)
-    if type(value) in (list, tuple) and depth <= _DEEPEST:
-        return _size_of_parts(value, depth)
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    if isinstance(value, np.ndarray | memoryview):
-        return value.nbytes
-    if isinstance(value, int | float | str | bytes | bytearray) or depth > _DEEPEST:
-        return sys.getsizeof(value)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif not isinstance(value, list | tuple):
-        if hasattr(type(value), "getbands"):  # a Pillow image
-            return int(value.width * value.height * len(value.getbands()))
-        fields = getattr(value, "__dict__", ())
-        return sys.getsizeof(value) + (size_of(fields, depth + 3) if fields else 0)
-    return _size_of_parts(value, depth)
-
-
-def _size_of_parts(value: Any, depth: int) -> int:
-    some = value[:: len(value) // _MEASURED_PER_LIST or 1]
-    return sum([size_of(part, depth + 1) for part in some]) * len(value) // (len(some) or 1)
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -94,9 +65,19 @@ def _members(value: Any) -> list[tuple[str, Any]]:
     plain = isinstance(value, str | bytes | int | float | enum.Enum | io.BytesIO)
     if plain or callable(value) or _is_array(value):
         return []
-    slots = [n for c in type(value).__mro__ for n, m in vars(c).items() if ismemberdescriptor(m)]
-    slotted = {n: getattr(value, n, None) for n in slots} if hasattr(value, "__slots__") else {}
-    return [(f".{n}", part) for n, part in {**slotted, **getattr(value, "__dict__", {})}.items()]
+    return [(f".{name}", part) for name, part in fields_of(value).items()]
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, in slots or not."""
+    slotted = {name: getattr(value, name, None) for name in _slots(cast(Hashable, type(value)))}
+    return {**slotted, **getattr(value, "__dict__", {})}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    bases = kind.__mro__ if hasattr(kind, "__slots__") else ()
+    return [name for base in bases for name, m in vars(base).items() if ismemberdescriptor(m)]
 
 
 def _is_array(value: Any) -> bool:

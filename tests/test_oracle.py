@@ -214,7 +214,8 @@ def test_the_signature_starts_as_dataloaders_does():
 
 
 def test_the_public_names():
-    assert aioloader.__all__ == ["AioLoader", "CheckReport", "Stats", "check", "rng"]
+    classes = ["AioLoader", "Budget", "CheckReport", "Pack", "Shuffle", "Stage", "Stats"]
+    assert aioloader.__all__ == [*classes, "check", "rng"]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +258,7 @@ def test_dataloaders_bad_arguments_are_refused(arguments, seed):
         (range(3), {"isolation": "serial", "sample_timeout": 1}, ValueError, "forbids"),
         (range(3), {"prefetch_factor": 0}, ValueError, "prefetch_factor"),
         (range(3), {"transform": 3}, TypeError, "callable"),
-        (range(3), {"transform": AsyncNumbers.__getitem__}, TypeError, "cannot be async"),
+        (range(3), {"collate_fn": AsyncNumbers.__getitem__}, TypeError, "cannot be async"),
         (range(3), {"executor": "process", "transform": str}, ValueError, "executor must be"),
         (range(3), {"concurrency": 0}, ValueError, "concurrency must be at least 1"),
         (range(3), {"event_loop": "mine"}, ValueError, "'auto', 'private'"),

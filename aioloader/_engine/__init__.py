@@ -1,1 +1,1 @@
-"""One pass over a dataset: plan, fetch, transform, collate, deliver."""
+"""Moves blocks of samples through steps, in order. It knows only the protocols."""

@@ -1,69 +1,74 @@
-"""What comes due with time: retries, timeouts and hedges."""
+"""What comes due with time: retries, paced starts, timeouts and hedges."""
 
-import heapq
+import functools
 import math
 
-from aioloader._engine import tuning
-from aioloader._engine.board import Board
-from aioloader._engine.work import Job, Outcome
+from aioloader._engine.scheduler import Scheduler
+from aioloader._engine.work import Job
 from aioloader._options import Options
+from aioloader._tuning import policies
 
 _HEDGE_GRAIN = 0.01
 _MOST_COPIES = 2
+_SOONEST = 0.0005
 
 
 class Deadlines:
-    """Called by the governor, under the board's lock."""
+    """Called by the monitor, under the scheduler's lock."""
 
-    def __init__(self, options: Options, board: Board) -> None:
-        self._options, self._board = options, board
+    def __init__(self, options: Options, scheduler: Scheduler) -> None:
+        self._options, self._scheduler = options, scheduler
         self._hedge_after, self._hedge_review = math.inf, 0.0
+        self._copies: dict[Job, int] = {}
+        """How often each job has been hedged. A copy counts as having been, as often as may be."""
 
     def meet(self, now: float) -> float:
         """Do what has come due, and return when the next thing will."""
-        board, options, retries = self._board, self._options, self._board.ledger.retries
+        scheduler, options = self._scheduler, self._options
         due = math.inf
         if options.hedge and now >= self._hedge_review:
-            self._hedge_after = tuning.hedge_after(board.meters.stages["fetch"].recent)
+            self._hedge_after = policies.hedge_after(scheduler.meters.stages["fetch"].recent)
             self._hedge_review = now + (0.1 if self._hedge_after < math.inf else 0.0)
         if options.guarded:
-            for job in sorted(board.running, key=lambda job: job.began):
-                if job.step.stage == "fetch" and not job.void:
+            for job in [job for job in scheduler.running if job.step.fetches]:
+                if job in scheduler.running:
                     due = min(due, self._guard(job, now))
-        while retries and retries[0][0] <= now:
-            job = heapq.heappop(retries)[2]
-            job.lane.put(job, urgent=True)
-        return min(due, retries[0][0] if retries else math.inf)
+            alive = scheduler.running.keys() | scheduler.twins.keys()
+            self._copies = {job: count for job, count in self._copies.items() if job in alive}
+        scheduler.release_retries(now)
+        for queue in scheduler.queues:
+            if queue.pacer is not None and queue.peek() is not None:
+                # A start that is due now is being made, and the next is then one interval away.
+                start = queue.pacer.due if queue.pacer.due > now else now + 0.5 / queue.pacer.rate
+                due = min(due, max(start, now + _SOONEST))
+        return min(due, scheduler.retries[0][0] if scheduler.retries else math.inf)
 
     def _guard(self, job: Job, now: float) -> float:
-        board, limit = self._board, self._options.sample_timeout or math.inf
+        limit = self._options.sample_timeout or math.inf
         if now >= job.began + limit:
-            error = TimeoutError(f"a fetch took longer than sample_timeout={limit} seconds")
-            if job.hand is not None:
-                error.add_note(f"It was stuck at:\n{job.hand.stack()}")
-            twin = job.twin
-            board.give_up(job, stuck=True)
-            job.twin = twin
-            board.finish(job, Outcome((), error, ended=now))
-            return math.inf
+            self._scheduler.defer(functools.partial(self._time_out, job, limit))
+            return now + _HEDGE_GRAIN  # to see to its retry
         return min(job.began + limit, self._hedge(job, now) if self._options.hedge else math.inf)
+
+    def _time_out(self, job: Job, limit: float) -> None:
+        error = TimeoutError(f"a fetch took longer than sample_timeout={limit} seconds")
+        if job.worker is not None:
+            error.add_note(f"It was stuck at:\n{job.worker.stack()}")
+        caught = self._scheduler.policy.catches(error)
+        with self._scheduler:
+            self._scheduler.time_out(job, error, caught)
 
     def _hedge(self, job: Job, now: float) -> float:
         """Start a copy of a slow `job`, or a new copy in place of one that is slow as well."""
-        board, copy = self._board, job.twin
-        if job.is_copy or job.copies >= _MOST_COPIES or (copy is not None and copy.hand is None):
+        meters, copy = self._scheduler.meters, self._scheduler.twins.get(job)
+        copies = self._copies.get(job, 0)
+        if copies >= _MOST_COPIES or (copy is not None and copy.worker is None):
             return math.inf
         samples = len(job.slots) or 1
-        slow_at = (copy or job).began + self._hedge_after * samples * (1 + job.copies)
+        slow_at = (copy or job).began + self._hedge_after * samples * (1 + copies)
         if now < slow_at:
             return max(slow_at, now + _HEDGE_GRAIN)
-        if tuning.may_hedge(board.meters.hedges, board.meters.stages["fetch"].count // samples):
-            if copy is not None:
-                board.give_up(copy, stuck=False)
-            job.twin = Job(
-                job.batch, job.step, job.slots, job.lane, job.attempt, twin=job, is_copy=True
-            )
-            job.copies += 1
-            job.lane.put(job.twin, urgent=True)
-            board.meters.hedges += 1
+        if policies.may_hedge(meters.hedges, meters.stages["fetch"].count // samples):
+            self._copies[self._scheduler.hedge(job)] = _MOST_COPIES
+            self._copies[job] = copies + 1
         return math.inf

@@ -1,10 +1,11 @@
-"""How many batches may be under way or waiting."""
+"""The blocks of one segment that are under way or waiting, and how many there may be."""
 
 import math
+from collections import deque
+from collections.abc import Sequence
 
-from aioloader._engine.board import Board
-from aioloader._engine.work import Lane, Venue
-from aioloader._options import Options
+from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.work import Block
 
 _UNKNOWN_SAMPLE_BYTES = 4 << 20
 _WIDE = 16
@@ -12,43 +13,100 @@ _MOST_EXTRA_SAMPLES = 8192
 
 
 class Lookahead:
-    def __init__(self, options: Options, board: Board, sync: bool, batch_size: int) -> None:
-        self._options, self._board = options, board
-        self.batch_size = batch_size
-        self.extra = 0.0
-        """Samples added so that a slow one at the front does not idle the rest."""
+    """The scheduler's lock guards it, except that the consumer may ask for its `depth`."""
+
+    def __init__(
+        self,
+        queues: Sequence[StageQueue],
+        block_size: int,
+        most_bytes: float,
+        *,
+        blocks: int | None = None,
+        factor: int | None = None,
+        least: int = 1,
+        in_order: bool = True,
+    ) -> None:
+        """The depth is `blocks`, or `factor` for each thread, or what keeps `queues` busy."""
+        self.queues, self.blocks = queues, deque[Block]()
+        self.block_size, self._most_bytes = block_size, most_bytes
+        self._fixed, self._factor, self._least, self._in_order = blocks, factor, least, in_order
+        self.sample_bytes: float | None = None
         self.exhausted = False
-        self.on_demand = sync and options.num_workers == 0
-        workers = options.num_workers
-        self._factor = options.prefetch_factor or (2 if sync and workers else None)
+        self._extra = 0.0
+        """Samples added so that a slow one at the front does not idle the rest."""
+        self._used = 0
+        self._burst = 0.0
+        """How many blocks a batch has lately needed."""
 
     def depth(self) -> int:
-        options, board = self._options, self._board
-        if self.on_demand:
-            return 1
-        if self._factor is None:
-            samples = sum([self._needs(lane) for lane in board.lanes if not lane.unused])
-            wanted = 1 + math.ceil((samples + self.extra) / self.batch_size)
+        if self._fixed is not None:
+            wanted = self._fixed
+        elif self._factor is not None:
+            threads = (queue.limit for queue in self.queues if queue.venue is Venue.THREADS)
+            wanted = self._factor * max(2, *threads, 0)
         else:
-            workers = options.num_workers or max(
-                2, *(lane.limit for lane in board.lanes if lane.venue is Venue.THREADS), 0
-            )
-            wanted = self._factor * workers
-        batch_bytes = (board.sample_bytes or _UNKNOWN_SAMPLE_BYTES) * self.batch_size
-        return max(1, min(wanted, int(options.max_buffer_bytes / batch_bytes)))
+            samples = sum([self._needs(queue) for queue in self.queues])
+            wanted = 1 + math.ceil((samples + self._extra) / self.block_size)
+        block_bytes = (self.sample_bytes or _UNKNOWN_SAMPLE_BYTES) * self.block_size
+        return max(self._least, min(wanted + int(self._burst), int(self._most_bytes / block_bytes)))
+
+    def _needs(self, queue: StageQueue) -> int:
+        """Samples that keep `queue` busy. A block of waits takes as long as its slowest."""
+        if queue.whole:
+            return 2 * queue.limit * self.block_size
+        if queue.venue is Venue.LOOP or (queue.limit >= _WIDE and queue.chunk == 1):
+            return max(4, 2 * queue.bundle) * queue.limit
+        return 2 * queue.limit * min(queue.chunk, self.block_size)
+
+    @property
+    def has_room(self) -> bool:
+        return not self.exhausted and len(self.blocks) < self.depth()
 
     def widen(self) -> None:
-        if self._factor is None:
-            more = max(self.batch_size, len(self._board.window) * self.batch_size / 2)
-            self.extra = min(self.extra + more, _MOST_EXTRA_SAMPLES)
+        more = max(self.block_size, len(self.blocks) * self.block_size / 2)
+        self._extra = min(self._extra + more, _MOST_EXTRA_SAMPLES)
 
     def relax(self, seconds: float) -> None:
-        self.extra *= 0.5 ** (seconds / 10)
+        self._extra *= 0.5 ** (seconds / 10)
 
-    def _needs(self, lane: Lane) -> int:
-        """Samples that keep `lane` busy. A batch of waits takes as long as its slowest."""
-        if lane.whole:
-            return 2 * lane.limit * self.batch_size
-        if lane.venue is Venue.LOOP or (lane.limit >= _WIDE and lane.chunk == 1):
-            return max(4, 2 * lane.bundle) * lane.limit
-        return 2 * lane.limit * min(lane.chunk, self.batch_size)
+    def note_size(self, sample_bytes: float) -> None:
+        self.sample_bytes = max(sample_bytes, 0.95 * (self.sample_bytes or 0))
+
+    def note_batch(self, first: bool) -> None:
+        """A batch was delivered. The first also filled the windows, so it is no guide."""
+        used, self._used = 0 if first else self._used - 1, 0
+        most = _MOST_EXTRA_SAMPLES / self.block_size
+        self._burst = min(max(used, 0.99 * self._burst), most)
+
+    def add(self, block: Block, resize: bool) -> None:
+        self.blocks.append(block)
+        if resize:
+            self.block_size = len(block.indices) or 1
+
+    def remove(self, block: Block) -> None:
+        self.blocks.remove(block)
+        self._used += 1
+
+    def end(self) -> None:
+        self.exhausted = True
+
+    def next_block(self) -> Block | None:
+        """The block that the consumer may take now. A reader's blocks keep their order."""
+        held: set[int | None] = set()
+        for block in self.blocks:
+            if (block.ready or block.streaming) and block.reader not in held:
+                return block
+            if self._in_order:
+                break
+            if block.reader is not None:
+                held.add(block.reader)
+        return None
+
+    def bring_forward(self, block: Block) -> None:
+        if self.blocks[0] is not block:
+            self.blocks.remove(block)
+            self.blocks.appendleft(block)
+
+    def clear(self) -> None:
+        while self.blocks:
+            self.blocks.pop().discard()

@@ -1,12 +1,14 @@
-"""Shows the lanes' measurements to the policies in `tuning`, and applies what they decide."""
+"""Shows the queues' measurements to the policies in `_tuning`, and applies what they decide."""
 
 import sys
 
-from aioloader._engine import tuning
-from aioloader._engine.board import Board
 from aioloader._engine.lookahead import Lookahead
-from aioloader._engine.work import Lane, Step, Tally, Venue
+from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.scheduler import Scheduler
 from aioloader._stats.report import gil_enabled
+from aioloader._tuning import policies
+from aioloader._tuning.gil import Tick, step_needs_gil
+from aioloader._tuning.limit import Observation
 
 _SHORTEST_WINDOW = 0.03
 _LONGEST_PREEMPTION = 0.0125
@@ -15,87 +17,94 @@ _NOTICEABLE_WAIT = 0.02
 
 
 class Tuner:
-    """Called by the governor, under the board's lock."""
+    """Called by the monitor, under the scheduler's lock."""
 
-    def __init__(self, board: Board, lookahead: Lookahead, cores: int, now: float) -> None:
-        self._board, self._lookahead, self._cores = board, lookahead, cores
+    def __init__(self, scheduler: Scheduler, cores: int, now: float) -> None:
+        self._scheduler, self._queues, self._cores = scheduler, scheduler.queues, cores
         self._gil, self._began = gil_enabled(), now
-        self._finished = dict.fromkeys(board.lanes, 0)
-        self._was_running = dict.fromkeys(board.lanes, False)
-        self._idle = dict.fromkeys(board.lanes, 0.0)
-        self._cpu: dict[Lane, float] = {}
-        self.step_needs_gil = True
-        """Written by the consumer."""
-        for lane in board.lanes:
-            lane.tally = Tally(now, 0.0)
-            self._apply(lane, now)
+        self._finished = dict.fromkeys(self._queues, 0)
+        self._was_running = dict.fromkeys(self._queues, False)
+        self._idle = dict.fromkeys(self._queues, 0.0)
+        self._cpu: dict[StageQueue, float] = {}
+        self._step_needs_gil = True
+        for queue in self._queues:
+            queue.begin_tally(now, 0.0)
+            self._apply(queue, now)
 
-    def tune(self, tick: tuning.Tick) -> None:
-        board, lookahead, now = self._board, self._lookahead, tick.now
-        last = now - tick.seconds
-        starved = board.hungry and board.waiting_since is not None and board.waiting_since <= last
-        working = [lane for lane in board.lanes if lane.active and self._was_running[lane]]
+    def note_step(self, wall: float, cpu: float) -> None:
+        """Called by the consumer, with what its last step took."""
+        self._step_needs_gil = step_needs_gil(wall, cpu)
+
+    def tune(self, tick: Tick) -> None:
+        scheduler, now = self._scheduler, tick.now
+        since = scheduler.waiting_since
+        starved = scheduler.hungry and since is not None and since <= now - tick.seconds
+        working = [queue for queue in self._queues if queue.running and self._was_running[queue]]
         if self._gil:
             self._probe_gil(tick, working if starved else [])
-        for lane in board.lanes:
-            full = lane in working and lane.active >= lane.limit and _has_backlog(lane)
-            stalled = starved and full and (lane.venue is Venue.LOOP or not tick.computes)
-            idle = stalled and tick.quiet and lane.finished == self._finished[lane]
-            self._idle[lane] = self._idle[lane] + tick.seconds if idle else 0.0
+        for queue in self._queues:
+            full = queue in working and queue.running >= queue.limit and queue.peek() is not None
+            stalled = starved and full and (queue.venue is Venue.LOOP or not tick.computes)
+            idle = stalled and tick.quiet and queue.finished == self._finished[queue]
+            self._idle[queue] = self._idle[queue] + tick.seconds if idle else 0.0
             if stalled:
-                self._unstall(lane, now, self._idle[lane])
-            self._judge(lane, tick)
-            self._apply(lane, now)
-            self._finished[lane], self._was_running[lane] = lane.finished, lane.active > 0
-        board.meters.gil_bound = any(lane.tuned.gil.bound for lane in board.lanes)
+                self._unstall(queue, now, self._idle[queue])
+            self._judge(queue, tick)
+            self._apply(queue, now)
+            self._finished[queue], self._was_running[queue] = queue.finished, queue.running > 0
+        scheduler.meters.note_gil_bound(any(queue.learnt.gil.bound for queue in self._queues))
+        for lookahead in scheduler.segments:
+            if starved and self._is_held_up(lookahead):
+                lookahead.widen()
+            else:
+                lookahead.relax(tick.seconds)
 
-        backlog = any(lane.peek() is not None for lane in board.lanes)
-        room = len(board.window) < lookahead.depth()
-        if starved and not backlog and not room and _has_idle_fetchers(board):
-            lookahead.widen()
-        else:
-            lookahead.relax(tick.seconds)
-        if board.hungry and not lookahead.exhausted and len(board.window) < lookahead.depth():
-            board.deferred.append(board.ring)  # only the consumer may read the sampler
+    def _is_held_up(self, lookahead: Lookahead) -> bool:
+        """Whether workers are idle because a slow sample keeps the look-ahead from moving."""
+        if lookahead.has_room or any(queue.peek() is not None for queue in lookahead.queues):
+            return False
+        jobs = (job for job in self._scheduler.running if job.block.reader is None or job.at)
+        busy = {job.queue for job in jobs}.intersection(lookahead.queues)
+        return bool(self._scheduler.retries) or any(queue.running < queue.limit for queue in busy)
 
-    def _probe_gil(self, tick: tuning.Tick, alone: list[Lane]) -> None:
-        """Blame a late wake on the lane that used the CPU, or ran while the consumer waited."""
-        lanes = [lane for lane in self._board.lanes if lane.venue is Venue.THREADS]
-        used = {lane: (lane.cpu - self._cpu.get(lane, 0.0)) / tick.seconds for lane in lanes}
-        self._cpu = {lane: lane.cpu for lane in lanes}
-        suspects = [lane for lane in lanes if lane in alone or used[lane] > _MOSTLY]
+    def _probe_gil(self, tick: Tick, alone: list[StageQueue]) -> None:
+        """Blame a late wake on the queue that used the CPU, or ran while the consumer waited."""
+        queues = [queue for queue in self._queues if queue.venue is Venue.THREADS]
+        used = {queue: (queue.cpu - self._cpu.get(queue, 0.0)) / tick.seconds for queue in queues}
+        self._cpu = {queue: queue.cpu for queue in queues}
+        suspects = [queue for queue in queues if queue in alone or used[queue] > _MOSTLY]
         if suspects:
-            lane = max(suspects, key=lambda lane: (lane.tuned.gil.bound, used[lane]))
-            if lane.tuned.gil.bound or _may_hold_gil(lane):
+            queue = max(suspects, key=lambda queue: (queue.learnt.gil.bound, used[queue]))
+            if queue.learnt.gil.bound or _may_hold_gil(queue):
                 interval = sys.getswitchinterval()
-                lane.tuned.gil.probe(tick.now, tick.gil_delay, tick.cores_used, interval)
+                queue.learnt.gil.probe(tick.now, tick.gil_delay, tick.cores_used, interval)
 
-    def _unstall(self, lane: Lane, now: float, idle: float) -> None:
-        if lane.tuned.gil.bound:
+    def _unstall(self, queue: StageQueue, now: float, idle: float) -> None:
+        if queue.learnt.gil.bound:
             if idle >= _LONGEST_PREEMPTION:
-                lane.tuned.gil.refute(now)
-        elif lane.tuned.width is not None:
-            lane.tuned.width.stall(idle)
+                queue.learnt.gil.refute(now)
+        elif queue.learnt.limit is not None:
+            queue.learnt.limit.stall(idle)
 
-    def _judge(self, lane: Lane, tick: tuning.Tick) -> None:
-        tally, width, now = lane.tally, lane.tuned.width, tick.now
+    def _judge(self, queue: StageQueue, tick: Tick) -> None:
+        tally, limit, now = queue.tally, queue.learnt.limit, tick.now
         assert tally is not None
-        tally.process_cpu += tick.cores_used * tick.seconds
+        tally.add_process_cpu(tick.cores_used * tick.seconds)
         seconds = now - tally.since
-        if len(tally.jobs) + tally.retried < max(4, lane.limit) or seconds < _SHORTEST_WINDOW:
+        if len(tally.jobs) + tally.retried < max(4, queue.limit) or seconds < _SHORTEST_WINDOW:
             return
-        waited = self._board.waited(now)
-        lane.tally = Tally(now, waited)
+        waited = self._scheduler.waited(now)
+        queue.begin_tally(now, waited)
         samples = tally.samples or 1
-        latency = tuning.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
-        if lane.tuned.gil.bound:
+        latency = policies.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
+        if queue.learnt.gil.bound:
             # Only a tally from running alone tells waiting for I/O from waiting for the GIL.
-            if lane.limit == 1 and tally.cpu / samples < 0.5 * latency:
-                lane.tuned.gil.refute(now)
-        elif width is not None:
-            full = tally.busy > _MOSTLY * lane.limit * seconds
-            loading = lane.venue is Venue.LOOP and waited > _MOSTLY * (now - self._began)
-            window = tuning.Window(
+            if queue.limit == 1 and tally.cpu / samples < 0.5 * latency:
+                queue.learnt.gil.refute(now)
+        elif limit is not None:
+            full = tally.busy > _MOSTLY * queue.limit * seconds
+            loading = queue.venue is Venue.LOOP and waited > _MOSTLY * (now - self._began)
+            seen = Observation(
                 seconds=seconds,
                 latency=latency,
                 cpu=tally.cpu / samples,
@@ -104,35 +113,21 @@ class Tuner:
                 retried=tally.retried / (tally.retried + tally.samples or 1),
                 load=tally.process_cpu / seconds / self._cores if loading else 0.0,
             )
-            width.observe(window)
+            limit.observe(seen)
 
-    def _apply(self, lane: Lane, now: float) -> None:
-        tuned = lane.tuned
-        limit = 1 if tuned.gil.bound else tuned.width.limit if tuned.width else lane.full_limit
-        if limit != lane.limit:
-            lane.limit, lane.changed = limit, now
-            lane.tally = Tally(now, self._board.waited(now))
-        if tuned.width is not None and lane.chunk_seconds:
-            lane.bundle = tuned.width.bundle
-        harmful = tuned.gil.bound and self.step_needs_gil
-        lane.gated = lane.exclusive or lane.venue is Venue.CONSUMER or harmful
+    def _apply(self, queue: StageQueue, now: float) -> None:
+        bound, tuned = queue.learnt.gil.bound, queue.learnt.limit
+        limit = 1 if bound else tuned.limit if tuned else queue.full_limit
+        bundle, gated = tuned.bundle if tuned else 1, bound and self._step_needs_gil
+        queue.configure(limit, bundle, gated, now, self._scheduler.waited(now))
 
 
-def _may_hold_gil(lane: Lane) -> bool:
+def _may_hold_gil(queue: StageQueue) -> bool:
     """Threads that share the GIL use one core between them. Far less means that they wait."""
-    width = lane.tuned.width
-    if width is None or lane.limit < width.opening:
+    tuned = queue.learnt.limit
+    if tuned is None or queue.limit < tuned.opening:
         return True
-    if width.base is None:
-        return lane.limit <= (width.cores or 1)  # any wider, and it has been seen to wait
-    tally = lane.tally
-    return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * width.base)
-
-
-def _has_idle_fetchers(board: Board) -> bool:
-    fetching = {job.lane for job in board.running if job.step is not Step.READ}
-    return bool(board.ledger.retries) or any(lane.active < lane.limit for lane in fetching)
-
-
-def _has_backlog(lane: Lane) -> bool:
-    return bool(lane.flying) or lane.peek() is not None  # a flight's waiting slots are not queued
+    if tuned.base is None:
+        return queue.limit <= (tuned.cores or 1)  # any wider, and it has been seen to wait
+    tally = queue.tally
+    return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * tuned.base)

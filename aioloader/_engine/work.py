@@ -1,218 +1,308 @@
-"""The records that the engine passes around. The board's lock guards them all."""
+"""Blocks of samples, the jobs on them and their outcomes. The scheduler's lock guards them."""
 
 import enum
-import heapq
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aioloader._engine.tuning import GilWatch, Width
-from aioloader._plan.cursor import Mark, StreamMark
-from aioloader._stats.meters import Failure
+if TYPE_CHECKING:
+    from aioloader._engine.protocols import Step, Worker
+    from aioloader._engine.queue import StageQueue
 
 
-class Step(enum.Enum):
-    """What a job does. Only the first two can be cut into chunks."""
+class Action(enum.Enum):
+    """What becomes of a failure."""
 
-    FETCH = "fetch", 0
-    TRANSFORM = "transform", 1
-    FETCH_BATCH = "fetch", 2  # one __getitems__ call
-    GATHER = "fetch", 3  # fetch and collate at once, from a TensorDataset
-    READ = "fetch", 4  # a stream's next batch
-    COLLATE = "collate", 5
-
-    def __init__(self, stage: str, number: int) -> None:
-        self.stage = stage
-        self.divisible = number < 2
+    RETRY = enum.auto()
+    DIVIDE = enum.auto()
+    DROP = enum.auto()
+    REPLACE = enum.auto()
+    RAISE = enum.auto()
 
 
-class Batch:
-    """A batch on its way. A slot is one sample's place in it."""
+class Fault(NamedTuple):
+    error: BaseException
+    action: Action
+    stage: str
+    indices: Sequence[Any]
+    whole: bool = False
+    """It is the failure of all of `indices` together."""
+    reader: int | None = None
+    """Whose stream the indices count items of."""
+    again: int = 0
+    """How many samples had failed in the same place before this substitute."""
 
-    def __init__(self, number: int, indices: list[Any], positions: Sequence[int]) -> None:
-        self.number = number
-        self.mark: Mark | StreamMark | None = None
-        self.stream: int | None = None
-        self.fetched: list[int] = []
-        """Slots that wait to be sent to the transform together."""
-        self.failures: dict[int, list[Failure]] = {}
-        self.dropped: set[int] = set()
-        self.error: BaseException | None = None
-        self.error_slot = 0
-        self.rows: Any = None
+
+class Route(NamedTuple):
+    """What a block goes through."""
+
+    segment: int
+    steps: tuple["Step", ...]
+    collate: "Step | None" = None
+    """Makes a batch of the block. Without it, the samples go on one by one, and fail so."""
+    repeatable: bool = False
+    """The first step can be run again."""
+    fallback: "Route | None" = None
+    """Does the same with a fetch for each sample, to find or replace one that fails."""
+
+
+class Read(NamedTuple):
+    """What a stream's block turned out to hold."""
+
+    indices: list[int]
+    positions: Sequence[int]
+    mark: Any
+
+
+class Block:
+    """Samples that go through a segment together. A slot is one sample's place in it."""
+
+    def __init__(
+        self,
+        number: int,
+        route: Route,
+        indices: list[Any],
+        positions: Sequence[int],
+        mark: Any = None,
+        *,
+        reader: int | None = None,
+        only: Sequence[int] | None = None,
+        neighbours: Sequence[Any] = (),
+        values: list[Any] | None = None,
+        size: float = 0.0,
+    ) -> None:
+        """`mark` is its maker's. `reader` must do its first step. Slots not in `only` are idle."""
+        self.number, self.mark, self.reader, self.neighbours = number, mark, reader, neighbours
+        self.segment, self.steps, self.collate, self.repeatable, self.fallback = route
+        self.faults: dict[int, list[Fault]] = {}
+        self.gone: set[int] = set()
+        """Slots that have no sample."""
+        self.error: Fault | None = None
+        """Fails the whole block."""
+        self._error_slot = 0
+        self.outputs: dict[int, Any] = {}
+        """By slot, for a step that streams."""
+        self.scratch: dict[str, Any] = {}
+        """For its steps to share. Use only `setdefault`, which needs no lock."""
+        self.read_at = 0.0
+        self._only_faults = False
         self.value: Any = None
-        self.bytes = 0
-        self.empty = False
-        self.ready = False
-        self.lay_out(indices, positions)
+        self.ready = self.released = False
+        self._lay_out(indices, positions, only, values, size)
 
-    def lay_out(self, indices: list[Any], positions: Sequence[int]) -> None:
-        self.indices = indices
-        self.positions = positions
-        self.items: Any = [None] * len(indices)
-        self.unfetched = self.unfinished = len(indices)
-        self.finished = bytearray(len(indices))
+    def _lay_out(
+        self,
+        indices: list[Any],
+        positions: Sequence[int],
+        only: Sequence[int] | None = None,
+        values: list[Any] | None = None,
+        size: float = 0.0,
+    ) -> None:
+        count, steps = len(indices), len(self.steps)
+        self.indices, self.positions = indices, positions
+        self.slots: Sequence[int] = range(count) if only is None else only
+        self.values: Any = [None] * count if values is None else values
+        self.finished = bytearray(count)
+        self._counts = [len(self.slots)] + [0] * steps
+        """How many slots are at each step, and then how many are through."""
+        self._sizes = [size] + [0.0] * steps
+        self._waiting: dict[int, list[int]] = {}
+        self.size = size
+
+    def was_read(self, read: Read, now: float) -> None:
+        self._lay_out(read.indices, read.positions)
+        self.mark, self.read_at = read.mark, now
+
+    def fall_back(self) -> None:
+        if (route := self.fallback) is not None:
+            gathered, self.fallback = not self.steps, None
+            self.steps, self.collate = route.steps, route.collate
+            if gathered:
+                self._lay_out(self.indices, self.positions)
+
+    def carry(self, faults: list[Fault]) -> None:
+        """Take along the failures of earlier segments. One that is raised must come last."""
+        self._only_faults = not self.indices
+        if faults and faults[-1].action is Action.RAISE:
+            *faults, self.error = faults
+        if faults:
+            self.faults[0] = faults
+
+    @property
+    def is_empty(self) -> bool:
+        """It makes no batch. A batch sampler's empty batch does."""
+        left_out = self.gone or self.read_at or self._only_faults
+        return bool(left_out) and len(self.gone) == len(self.indices)
+
+    @property
+    def complete(self) -> bool:
+        return self._counts[-1] == len(self.slots)
+
+    @property
+    def streaming(self) -> bool:
+        """Whether some of it can be taken before it is ready."""
+        return bool(self.steps and self.steps[-1].streams and self.indices)
+
+    def store(self, at: int, slots: Sequence[int], values: Any, size: float) -> None:
+        """`slots` have been through step `at`, which made `values` of `size` bytes in all."""
+        if self.steps[at].whole:
+            self.values = values  # from __getitems__, it may be a batch already
+        elif type(slots) is range:
+            self.values[slots.start : slots.stop] = values
+        else:
+            for slot, value in zip(slots, values, strict=True):
+                self.values[slot] = value
+        self._move(at, at + 1, len(slots), size)
+        if at + 1 < len(self.steps):
+            self._waiting.setdefault(at + 1, []).extend(slots)
+        elif type(slots) is range:
+            self.finished[slots.start : slots.stop] = b"\1" * len(slots)
+        else:
+            for slot in slots:
+                self.finished[slot] = 1
+
+    def _move(self, at: int, to: int, count: int, size: float) -> None:
+        freed = self._sizes[at] * count / (self._counts[at] or 1)
+        self._counts[at] -= count
+        self._counts[to] += count
+        self._sizes[at] -= freed
+        self._sizes[to] += size
+        self.size += size - freed
+
+    def grow(self, size: float) -> None:
+        self.size += size
+
+    def restart(self, at: int, slots: Sequence[int]) -> None:
+        """Send `slots` from step `at` back to the first."""
+        self._move(at, 0, len(slots), 0.0)
+        for slot in slots:
+            self.values[slot] = None
+
+    def substitute(self, slot: int, index: Any) -> None:
+        self.indices = [*self.indices[:slot], index, *self.indices[slot + 1 :]]
+
+    def record(self, slot: int, fault: Fault) -> None:
+        self.faults.setdefault(slot, []).append(fault)
+
+    def leave_out(self, at: int, slot: int) -> None:
+        self._move(at, len(self.steps), 1, 0.0)
+        self.values[slot] = None
+        self.gone.add(slot)
+        self.finished[slot] = 1
+
+    def fail(self, fault: Fault, slot: int = 0) -> None:
+        if self.error is None or slot < self._error_slot:
+            self.error, self._error_slot = fault, slot
+
+    @property
+    def failed(self) -> bool:
+        """An earlier slot may still fail, and the first error is the one to report."""
+        return self.error is not None and self.finished.find(0, 0, self._error_slot) < 0
+
+    def due(self) -> Iterator["Job"]:
+        """Jobs for the slots that wait for a step, once there are enough or no more will come."""
+        for at in list(self._waiting):
+            queue = self.steps[at].queue
+            enough = len(self._waiting[at]) >= queue.chunk
+            if enough or self.error is not None or not any(self._counts[:at]):
+                yield Job(self, at, self.steps[at], self._waiting.pop(at), queue)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def open_outputs(self, slot: int, outputs: Any) -> Any:
+        """Needs no lock. A retry finds the outputs of the attempt before it."""
+        return self.outputs.setdefault(slot, outputs)
+
+    def take_samples(self) -> Any:
+        """For the job that collates."""
+        samples, self.values = self.values, None
+        return [s for n, s in enumerate(samples) if n not in self.gone] if self.gone else samples
+
+    def take_sample(self, slot: int) -> Any:
+        value, self.values[slot] = self.values[slot], None
+        return value
+
+    def collated(self, value: Any, size: float) -> None:
+        self.value, self.size = value, size
+
+    def set_ready(self) -> None:
+        self.ready, self.scratch = True, {}
+
+    def release(self) -> None:
+        self.released = True
+
+    def discard(self) -> None:
+        """Parked jobs and tracebacks refer back to it."""
+        self.outputs, self.faults, self.error = {}, {}, None
+
+    def hand_over(self) -> tuple[Any, Fault | None, list[Fault]]:
+        """Give up the batch and the failures, since an idle worker may still hold the block."""
+        faults = [fault for slot in sorted(self.faults) for fault in self.faults[slot]]
+        held = self.value, self.error, faults
+        self.value = self.error = None
+        self.values, self.faults = [None] * len(self.indices), {}
+        return held
 
 
-@dataclass(slots=True, eq=False)
 class Job:
-    batch: Batch
-    step: Step
-    slots: Sequence[int]
-    lane: "Lane"
-    attempt: int = 0
-    began: float = 0.0
-    hand: "Hand | None" = None
-    twin: "Job | None" = None
-    is_copy: bool = False
-    copies: int = 0
-    void: bool = False
-    """Given up on: whatever comes of it is ignored."""
-    weight: int = 1
-    """What it adds to its lane's `running`. A flight's fetches count under `flying`."""
-    queued: bool = True
-    """False for a collate that follows straight on from the batch's last sample."""
+    """Step number `at` of `block`, for `slots`."""
+
+    __slots__ = ("at", "attempt", "began", "block", "pin", "queue", "slots", "step", "worker")
+
+    def __init__(
+        self,
+        block: Block,
+        at: int,
+        step: "Step",
+        slots: Sequence[int],
+        queue: "StageQueue",
+        attempt: int = 0,
+        pin: str | None = None,
+    ) -> None:
+        self.block, self.at, self.step, self.slots, self.queue = block, at, step, slots, queue
+        self.attempt = attempt
+        self.pin = pin
+        """The only worker that may run it."""
+        self.worker: Worker | None = None
+        self.began = 0.0
+
+    def again(self, slots: Sequence[int], attempt: int = 0, pin: str | None = None) -> "Job":
+        return Job(self.block, self.at, self.step, slots, self.queue, attempt, pin)
+
+    def moved_to(self, queue: "StageQueue") -> "Job":
+        return Job(self.block, self.at, self.step, self.slots, queue)
+
+    def split_off(self, count: int) -> "Job":
+        slots, self.slots = self.slots[:count], self.slots[count:]
+        return Job(self.block, self.at, self.step, slots, self.queue, self.attempt)
+
+    def begin(self, worker: "Worker", now: float) -> None:
+        self.worker, self.began = worker, now
 
 
 @dataclass(slots=True)
 class Outcome:
-    """`values` are for the job's first slots, and `error` for the next. The rest were not tried."""
+    """`values` are for the job's first slots. The next failed or parked, the rest not tried."""
 
     values: Any
+    size: float = 0.0
     error: BaseException | None = None
-    ended: float = 0.0
-    cpu: float = 0.0
-    bytes: int = 0
-    """Of one sample, or for a finished batch, of all of it."""
+    stage: str | None = None
+    """Which of the step's stages failed, if not the first."""
+    parked: bool = False
+    """The next slot has made as many outputs as may wait, and goes on when they are taken."""
+    read: Read | None = None
     slow: Sequence[tuple[float, int]] = ()
-    """Seconds and slot of samples in a chunk that stood out."""
-    began: Sequence[float] = ()
-    took: Sequence[float] = ()
-    """When each sample began and its seconds, where they ran side by side."""
+    """Seconds and slot of samples that stood out."""
+    shares: Sequence[float] = ()
+    """The seconds spent in each of the step's stages."""
     computed: float | None = None
     """Seconds that an executor spent on the work itself."""
+    fatal: bool = False
+    """`error` ends the pass."""
 
-
-class Hand:
-    """Something that runs jobs: a thread, a task or the consumer."""
-
-    def __init__(self, name: str, lanes: Sequence["Lane"]) -> None:
-        self.name = name
-        self.lanes = lanes
-        self.job: Job | None = None
-        self.retired = False
-        self.clock: int | None = None
-        """The CPU clock of a worker thread."""
-
-    def collates(self, batch: Batch) -> bool:
-        """Whether this hand should collate a batch whose last sample it has finished."""
-        return True
-
-    def arrive(self) -> None:
-        """Called under the lock when the hand asks for a job."""
-
-    def rest(self) -> None:
-        """Called under the lock when there is none for it."""
-
-    def give_up(self, job: Job, stuck: bool) -> None:
-        """Called under the lock when `job`, which this hand is running, is no longer wanted."""
-
-    def stack(self) -> str:
-        return ""
-
-
-@dataclass(slots=True)
-class Tuned:
-    """What has been learnt about a lane. The next pass starts from it."""
-
-    width: Width | None
-    gil: GilWatch = field(default_factory=GilWatch)
-    cost: float | None = None
-    """Seconds a sample."""
-
-
-@dataclass(slots=True)
-class Tally:
-    """A lane's work since the governor last judged it."""
-
-    since: float
-    waited: float
-    busy: float = 0.0
-    cpu: float = 0.0
-    process_cpu: float = 0.0
-    collating: float = 0.0
-    samples: int = 0
-    retried: int = 0
-    jobs: list[tuple[float, int]] = field(default_factory=list)
-    """Seconds and samples of jobs that began under the present limit."""
-
-
-class Venue(enum.Enum):
-    """Where a lane's jobs do their work."""
-
-    THREADS = enum.auto()
-    EXECUTOR = enum.auto()  # a worker thread only hands them over
-    LOOP = enum.auto()
-    CONSUMER = enum.auto()
-
-
-class Lane:
-    """A queue of jobs, earliest batch first, and a limit on how many run at once."""
-
-    def __init__(self, limit: int, tuned: Tuned, chunk_seconds: float, whole: bool) -> None:
-        self.full_limit = limit
-        self.limit = limit
-        self.tuned = tuned
-        self.chunk_seconds = chunk_seconds
-        self.whole = whole
-        """Its jobs are whole batches."""
-        self.chunk = 1
-        self.bundle = 1
-        """A chunk size for slow samples, where so many wait that their jobs fill the CPU."""
-        self.running = 0
-        self.flying = 0
-        """Written by the loop's thread alone, without the lock."""
-        self.finished = 0
-        self.cpu = 0.0
-        self.gated = False
-        """Its jobs start only while the consumer waits."""
-        self.exclusive = False
-        """The consumer may use what its jobs use, so it is not released while one runs."""
-        self.unused = False
-        """It gets a job only in rare cases, so it needs no look-ahead."""
-        self.venue = Venue.THREADS
-        self.summon: Callable[[Lane], None] = lambda lane: None
-        self.changed = 0.0
-        self.tally: Tally | None = None
-        self.queue: list[tuple[int, int, Job]] = []
-        self._order = itertools.count()
-
-    @property
-    def active(self) -> int:
-        return self.running + self.flying
-
-    def put(self, job: Job, urgent: bool = False) -> None:
-        order = next(self._order)
-        heapq.heappush(self.queue, (job.batch.number, -order if urgent else order, job))
-
-    def peek(self) -> Job | None:
-        while self.queue:
-            job = self.queue[0][2]
-            if not (job.void or job.batch.ready):
-                return job
-            heapq.heappop(self.queue)
-        return None
-
-    def take(self) -> Job:
-        job = self.queue[0][2]
-        chunk = self.chunk
-        if self.bundle > chunk:  # but never so that a thread would go without work
-            chunk = max(
-                chunk, min(self.bundle, len(self.queue) * len(job.batch.indices) // self.limit)
-            )
-        if job.step.divisible and len(job.slots) > chunk:
-            slots, job.slots = job.slots[:chunk], job.slots[chunk:]
-            return Job(job.batch, job.step, slots, self)
-        heapq.heappop(self.queue)
-        return job
+    def of_stages(self, shares: Sequence[float], failed: str) -> "Outcome":
+        self.shares, self.stage = shares, failed
+        return self

@@ -1,14 +1,16 @@
 """The random generators of the sample, batch or worker that the running code serves."""
 
-from collections.abc import Hashable
-from contextvars import ContextVar
-from typing import Any, cast
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from aioloader._isolation import generators
 from aioloader._isolation.generators import Kind
 from aioloader._seeds import derive
+
+T = TypeVar("T")
 
 
 class RngContext:
@@ -48,11 +50,19 @@ class RngContext:
         self.made = {**(self.made or {}), name: generator}
         self.seeded = tuple({*self.seeded, name})
 
-    def advance(self, position: int) -> None:
-        """Move to the next item of a stream. Generators that the stream seeded itself go on."""
-        self.position = position
-        if self.made:
-            self.made = {name: self.made[name] for name in self.seeded}
+    def dump(self) -> dict[str, Any]:
+        """The states of the global generators' stand-ins that outlast a sample."""
+        made = self.made or {}
+        names = [name for name in (made if self.imitates else self.seeded) if isinstance(name, str)]
+        return {n: made[n] if isinstance(made[n], int) else generators.dump(made[n]) for n in names}
+
+    def load(self, states: dict[Any, Any]) -> None:
+        """Go on from what `dump` gave, and forget whatever has been seeded since."""
+        self.made = {
+            name: state if isinstance(state, int) else generators.revive(name, state)
+            for name, state in states.items()
+        }
+        self.seeded = tuple(states)
 
 
 class WorkerRngContext(RngContext):
@@ -109,6 +119,17 @@ def call(
     generator = context.generator(kind, name, salt)
     if method == "get_state" and not isinstance(generator._bit_generator, np.random.MT19937):
         # Callers expect the legacy tuple, which only the Mersenne Twister has.
-        generator = np.random.RandomState(generator.randint(2**32, size=4, dtype=np.uint32))
+        generator = as_twister(generator)
         context.made = {**(context.made or {}), name: generator}
     return getattr(generator, method)(*args, **kw)
+
+
+def as_twister(generator: np.random.RandomState) -> np.random.RandomState:
+    return np.random.RandomState(generator.randint(2**32, size=4, dtype=np.uint32))
+
+
+def run_in(context: RngContext | None, action: Callable[..., T], *args: Any) -> T:
+    """Call `action` with its draws sent to `context`, which not even Ctrl-C can leave in place."""
+    variables = copy_context()
+    variables.run(RNG_CONTEXT.set, context)
+    return variables.run(action, *args)

@@ -18,6 +18,7 @@ from aioloader._isolation import (
     patching,
     rng_context,
     single_draws,
+    stream_draws,
     torch_draws,
     vision,
     worker_info,
@@ -30,6 +31,7 @@ _ROUTING = (
     kept_generators,
     rng_context,
     single_draws,
+    stream_draws,
     torch_draws,
     vision,
 )

@@ -24,6 +24,7 @@ _SMALL_ARRAY_BYTES = 1 << 20
 _LONGEST_WATCHED = 4096
 _SAMPLED = 4
 _DEEPEST = 64
+_CONSUMING = ("__next__", "__anext__", "get_nowait", "recv")
 _FOR_SHARING = re.compile("cache|memo|client|pool|session", re.IGNORECASE)
 
 
@@ -80,6 +81,14 @@ class Survey:
     def add(self, name: str, root: Any) -> None:
         self._in_stream = root is self._stream
         self._visit(root, _Context(name, type(root), scratch=False))
+
+    @property
+    def consumable(self) -> bool:
+        """Whether reading a copy may use up something that the original reads too."""
+        shared = (value for key, value in self._seen.items() if key not in self.nodes)
+        return bool(self.handles) or any(
+            hasattr(type(value), name) for value in shared for name in _CONSUMING
+        )
 
     def _visit(self, value: Any, context: _Context) -> bool:
         """Return whether workers get their own `value`."""

@@ -25,24 +25,35 @@ def _native(name: str) -> Callable[[int], int]:
 
 
 @contextlib.contextmanager
-def single_threaded() -> Iterator[None]:
+def single_threaded(user: object = None) -> Iterator[None]:
     """Run this thread's ops on one core. `torch.set_num_threads` would reach other threads.
 
     Uses may overlap in any order, as passes on one loop do.
     """
-    cap = _cap.__dict__  # this thread's, whichever thread finalises the generator
-    if not cap.get("users"):
-        cap["openmp"] = torch.get_num_threads()  # also makes torch initialise the thread now
-        _native("omp_set_num_threads")(1)
-        cap["mkl"] = _native("MKL_Set_Num_Threads_Local")(1)
-    cap["users"] = cap.get("users", 0) + 1
+    user, users = user or object(), vars(_cap).setdefault("users", set())
     try:
+        users.add(user)
+        if "openmp" not in vars(_cap):
+            _cap.openmp = torch.get_num_threads()  # also makes torch initialise the thread now
+            _native("omp_set_num_threads")(1)
+            # A loop in C stores the old count, so Ctrl-C cannot land between the call and that.
+            _cap.mkl = []
+            _cap.mkl.extend(map(_native("MKL_Set_Num_Threads_Local"), [1]))
         yield
     finally:
-        cap["users"] -= 1
-        if not cap["users"]:
-            _native("omp_set_num_threads")(cap["openmp"])
-            _native("MKL_Set_Num_Threads_Local")(cap["mkl"])
+        users.discard(user)  # of the thread that began, whichever finalises the generator
+        restore_threads(user)
+
+
+def restore_threads(user: object) -> None:
+    """End `user`'s `single_threaded` on this thread, however far an interrupt let it get."""
+    users = vars(_cap).setdefault("users", set())
+    users.discard(user)
+    if not users and "openmp" in vars(_cap):
+        _native("omp_set_num_threads")(_cap.openmp)
+        for count in vars(_cap).get("mkl", ()):
+            _native("MKL_Set_Num_Threads_Local")(count)
+        del _cap.openmp
 
 
 _UNCHANGED = contextlib.nullcontext()

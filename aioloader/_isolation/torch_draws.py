@@ -80,19 +80,27 @@ def is_installed() -> bool:
 
 
 @contextlib.contextmanager
-def switched_on(wanted: bool = True) -> Iterator[None]:
+def switched_on(wanted: bool = True, user: object = None) -> Iterator[None]:
     """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""
-    key = _key
-    if key is None or not wanted:
+    if _key is None or not wanted:
         yield
         return
-    _thread.users = getattr(_thread, "users", 0) + 1
-    _C._dispatch_tls_set_dispatch_key_included(key, True)
+    user, users = user or object(), vars(_thread).setdefault("users", set())
     try:
+        users.add(user)
+        _C._dispatch_tls_set_dispatch_key_included(_key, True)
         yield
     finally:
-        _thread.users = getattr(_thread, "users", 1) - 1
-        _C._dispatch_tls_set_dispatch_key_included(key, _thread.users > 0)
+        users.discard(user)
+        switch_off(user)
+
+
+def switch_off(user: object) -> None:
+    """End `user`'s use on this thread, however far an interrupt let it get."""
+    users = vars(_thread).setdefault("users", set())
+    users.discard(user)
+    if _key is not None:
+        _C._dispatch_tls_set_dispatch_key_included(_key, bool(users))
 
 
 def _register(key: Any) -> None:

@@ -1,9 +1,9 @@
-"""Groups a rank's units into the batches of a map-style pass."""
+"""Groups a rank's units into the blocks of a map-style pass."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aioloader._plan.cursor import Cursor, Mark, covers
+from aioloader._plan.cursor import Mark, covers
 from aioloader._plan.orders import Units
 from aioloader._plan.sampling import Sampling
 
@@ -13,17 +13,19 @@ class Planned(NamedTuple):
     positions: Sequence[int]
     """Each sample's place in the epoch, counted over all ranks. It keys the sample's draws."""
     mark: Mark
+    neighbours: Sequence[Any]
+    """`indices` with those that were delivered before a resume."""
 
 
-def plan_batches(units: Units, sampling: Sampling, cursor: Cursor) -> Iterator[Planned]:
-    """Yield the batches that `cursor` does not count as delivered."""
-    end, samples, world = cursor.anchor, cursor.samples, sampling.world
-    origin = cursor.start + sampling.rank
-    delivered = [list(span) for span in cursor.done if span[1] > cursor.anchor]
+def plan_batches(units: Units, sampling: Sampling) -> Iterator[Planned]:
+    """Yield the blocks that the cursor does not count as delivered."""
+    progress, world = units.cursor.progress.source, sampling.world
+    end, samples = progress.anchor, progress.samples
+    origin = units.cursor.start + sampling.rank
+    delivered = [span for span in progress.done if span[1] > progress.anchor]
     whole_batches = sampling.order == "batch_sampler"
-    least = sampling.batch_size if sampling.drop_last and sampling.batch_size else 1
-    while len((taken := units.take()).units) >= least:
-        indices = list(taken.units[0]) if whole_batches else taken.units
+    while len((taken := units.take()).units) >= sampling.least:
+        indices = neighbours = list(taken.units[0]) if whole_batches else taken.units
         first, end = end, end + len(taken.units)
         position = origin + samples * world
         positions: Sequence[int] = range(position, position + len(indices) * world, world)
@@ -34,6 +36,6 @@ def plan_batches(units: Units, sampling: Sampling, cursor: Cursor) -> Iterator[P
                 continue
             if not whole_batches:
                 indices, positions = [indices[s] for s in slots], [positions[s] for s in slots]
-        yield Planned(indices, positions, Mark(first, end, samples, *taken[1:]))
-        if taken.exhausted:
+        yield Planned(indices, positions, Mark(first, end, samples, taken.sampler), neighbours)
+        if taken.sampler.exhausted:
             return

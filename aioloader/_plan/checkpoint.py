@@ -1,21 +1,35 @@
-"""The stored form of a loader's progress. docs/reproducibility.md describes the format."""
+"""The stored forms of a loader's progress, field by field.
+
+docs/reproducibility.md describes them. Format 2 is format 1 with `more`, and is written only where
+there is more to say. Other code's states may hold anything, so they stand in `foreign`, apart from
+what the checksums cover.
+"""
 
 import copy
-import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
-from aioloader._options import Options
-from aioloader._plan.cursor import Cursor, StreamMark
-from aioloader._plan.sampling import Sampling
+from aioloader._plan.cursor import (
+    Cursor,
+    Progress,
+    ReaderMark,
+    SamplerMark,
+    Snapshot,
+    SourceProgress,
+)
+from aioloader._plan.held import Held, Lot, settled
 
-VERSION = 1
+VERSION = 2
+_CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
+
+Stored = dict[str, Any]
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Checkpoint:
     length: int | None
     seed: int | None
@@ -26,16 +40,108 @@ class Checkpoint:
     sampler_state: Any
     cursor: Cursor | None
     apart: bool = False
+    dataset_epoch: int | None = None
+    """What the loader last told the dataset."""
+    dataset_state: Any = None
+    carried: tuple[Any, ...] = ()
+    """The states of persistent workers' copies, between passes."""
 
 
-def encode(checkpoint: Checkpoint) -> dict[str, Any]:
-    state = dataclasses.asdict(checkpoint)
-    # Other code's states may hold anything, so they stand apart from what the checksum covers.
-    foreign = {"sampler": state.pop("sampler_state"), "streams": []}
-    if (cursor := state["cursor"]) is not None:
-        foreign["sampler"] = cursor.pop("sampler_state")
-        foreign["streams"] = [stream.pop("state") for stream in cursor["streams"]]
-    return {"version": VERSION, **state, "checksum": _checksum(state), "foreign": foreign}
+def encode(saved: Checkpoint) -> Stored:
+    state: Stored = {
+        "length": saved.length,
+        "seed": saved.seed,
+        "epoch": saved.epoch,
+        "base_seed": saved.base_seed,
+        "generators": saved.generators,
+        "cursor": None,
+        "apart": saved.apart,
+    }
+    foreign: Stored = {"sampler": saved.sampler_state, "streams": []}
+    hints: Stored = {}
+    more: Stored = {"dataset_epoch": saved.dataset_epoch}
+    more_foreign: Stored = {"dataset": saved.dataset_state, "carried": list(saved.carried) or None}
+    if (cursor := saved.cursor) is not None:
+        progress = settled(cursor.progress)
+        source, marks = progress.source, progress.source.streams
+        state["cursor"] = _encode_cursor(cursor, progress)
+        foreign["sampler"] = source.sampler.state
+        foreign["streams"] = [mark.snapshot and mark.snapshot.dataset for mark in marks]
+        foreign |= _given(sampler_iterator=source.sampler.iterator)
+        digests = [[m.digest, m.last, m.snapshot.digest if m.snapshot else 0] for m in marks]
+        hints = _given(digests=digests or None, unopened=cursor.unopened or None)
+        more |= _encode_more(cursor, progress)
+        iterators = [mark.snapshot and mark.snapshot.iterator for mark in marks]
+        more_foreign["iterators"] = iterators if any(i is not None for i in iterators) else None
+        more_foreign["copies"] = list(source.copies) or None
+        if progress.held is not None:
+            lots = progress.held.lots
+            more_foreign["indices"] = [[_encode_index(i) for i in lot.indices] for lot in lots]
+    stored = {"version": 1, **state, "checksum": _checksum(state), **hints}
+    more, more_foreign = _given(**more), _given(**more_foreign)
+    if more or more_foreign:
+        stored |= {"version": 2, "more": more, "more_checksum": _checksum(more)}
+    return copy.deepcopy(stored | {"foreign": foreign | more_foreign})
+
+
+def _encode_cursor(cursor: Cursor, progress: Progress) -> Stored:
+    source = progress.source
+    return {
+        "epoch": cursor.epoch,
+        "key": cursor.key,
+        "worker_seed": cursor.worker_seed,
+        "order": cursor.order,
+        "rank": cursor.rank,
+        "world": cursor.world,
+        "in_order": cursor.in_order,
+        "start": cursor.start,
+        "done": [list(span) for span in source.done],
+        "anchor": source.anchor,
+        "samples": source.samples,
+        "exhausted": source.sampler.exhausted,
+        "errors": progress.errors,
+        "sampler_epoch": cursor.sampler_epoch,
+        "shuffle_seed": cursor.shuffle_seed,
+        "draws": cursor.draws,
+        "apart": cursor.apart,
+        "generators": cursor.generators,
+        "head": cursor.head,
+        "streams": [{"items": mark.items, "ended": mark.ended} for mark in source.streams],
+        "turn": source.turn,
+        "workers": cursor.workers,
+    }
+
+
+def _encode_more(cursor: Cursor, progress: Progress) -> Stored:
+    readers = [_encode_reader(mark) for mark in progress.source.streams]
+    held = progress.held and {
+        "snapshots": _nested(list, progress.held.snapshots),
+        "pending": list(progress.held.pending),
+        "positions": [list(lot.positions) for lot in progress.held.lots],
+    }
+    return {
+        "share": cursor.share and list(cursor.share),
+        "pipe_seed": cursor.pipe_seed,
+        "even": None if cursor.even else False,
+        "steps": progress.steps if cursor.counts_steps else None,
+        "layout": list(cursor.layout) or None,
+        "held": held,
+        "readers": readers if any(readers) else None,
+    }
+
+
+def _encode_reader(mark: ReaderMark) -> Stored:
+    """Only what differs from format 1's snapshot, which is of the dataset alone, at the mark."""
+    reader = _given(round=mark.round or None)
+    if (snapshot := mark.snapshot) is not None:
+        at = [snapshot.items, snapshot.ended, snapshot.round]
+        usual = at == [mark.items, mark.ended, mark.round] and snapshot.dataset is not None
+        reader |= _given(
+            snapshot=None if usual else at,
+            generators=snapshot.generators or None,
+            opening=[snapshot.first, *sorted(snapshot.opening)] if snapshot.opening else None,
+        )
+    return reader
 
 
 def decode(stored: Any) -> Checkpoint:
@@ -51,89 +157,145 @@ def decode(stored: Any) -> Checkpoint:
         )
     try:
         return _decode(copy.deepcopy(dict(stored)))
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"the state is damaged: {why}; load an earlier checkpoint") from None
 
 
-def _decode(stored: dict[str, Any]) -> Checkpoint:
-    names = [
-        field.name for field in dataclasses.fields(Checkpoint) if field.name != "sampler_state"
-    ]
-    state = {name: stored[name] for name in names}
-    if stored["checksum"] != _checksum(state):
+def _decode(stored: Stored) -> Checkpoint:
+    has_more = stored["version"] > 1 or "more" in stored
+    more, foreign = stored["more"] if has_more else {}, stored["foreign"]
+    if stored["checksum"] != _checksum({name: stored[name] for name in _CHECKED}) or (
+        has_more and stored["more_checksum"] != _checksum(more)
+    ):
         raise ValueError("its checksum does not match its contents")
-    sampler, streams = stored["foreign"]["sampler"], stored["foreign"]["streams"]
-    if (cursor := state.pop("cursor")) is None:
-        return Checkpoint(**state, sampler_state=sampler, cursor=None)
-    marks = zip(cursor.pop("streams"), streams, strict=True)
-    cursor["streams"] = [StreamMark(**mark, state=own) for mark, own in marks]
-    return Checkpoint(**state, sampler_state=None, cursor=Cursor(**cursor, sampler_state=sampler))
-
-
-def _checksum(state: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
-
-
-def check_fits(
-    saved: Checkpoint, sampling: Sampling, options: Options, length: int | None, awaited: bool
-) -> None:
-    """Raise if this loader cannot go on from `saved` exactly; else adapt it to this rank."""
-    cursor = saved.cursor
-    if saved.length != length:
-        raise ValueError(
-            f"the state is from a dataset of length {saved.length} and this one has length "
-            f"{length}; to start an epoch of the new data, use set_epoch() instead"
-        )
-    if saved.seed != options.seed:
-        raise ValueError(
-            f"the state was saved with seed={saved.seed} and this loader has seed={options.seed}; "
-            "make the loader with the same seed"
-        )
-    if cursor is not None and cursor.order != sampling.order:
-        raise ValueError(
-            f"the state is from a pass in {cursor.order!r} order and this loader's is "
-            f"{sampling.order!r}; make it with the same shuffle, sampler and shard arguments"
-        )
-    states = cursor.generators if cursor else saved.generators
-    if len(states) != len(sampling.generators(options)):
-        raise ValueError(
-            f"the state has {len(states)} generator(s) and this loader has "
-            f"{len(sampling.generators(options))}; make it with the same generator= and sampler"
-        )
-    if cursor is None:
-        return
-    # An async stream, or one that is read serially, has one reader at any worker count.
-    workers = options.num_workers or 1
-    if cursor.streams and not awaited and workers not in (len(cursor.streams), cursor.workers):
-        raise ValueError(streams_differ(len(cursor.streams), workers))
-    if (cursor.rank, cursor.world) != (sampling.rank, sampling.world):
-        _move(cursor, sampling)
-    cursor.in_order &= options.in_order
-
-
-def streams_differ(saved: int, now: int) -> str:
-    return (
-        f"the state is from {saved} reader(s) of an iterable dataset and this loader has {now}. "
-        f"Each reader has a stream of its own, so resume with num_workers={saved}"
+    cursor = None if stored["cursor"] is None else _decode_cursor(stored, more, foreign)
+    return Checkpoint(
+        length=stored["length"],
+        seed=stored["seed"],
+        epoch=stored["epoch"],
+        base_seed=stored["base_seed"],
+        generators=stored["generators"],
+        sampler_state=None if cursor else foreign["sampler"],
+        cursor=cursor,
+        apart=stored["apart"],
+        dataset_epoch=more.get("dataset_epoch"),
+        dataset_state=foreign.get("dataset"),
+        carried=tuple(foreign.get("carried", ())),
     )
 
 
-def _move(cursor: Cursor, sampling: Sampling) -> None:
-    """Ranks that deliver in order are in step, so one rank's cursor tells where all are."""
-    if not cursor.in_order:
-        raise ValueError(
-            f"the state is from rank {cursor.rank} of {cursor.world} with in_order=False, where "
-            "each rank's progress differs; load each rank's own state, at the same world size"
+def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
+    fields = stored["cursor"]
+    absent = [None] * len(fields["streams"])
+    readers = zip(
+        fields["streams"],
+        foreign["streams"],
+        foreign.get("iterators", absent),
+        more.get("readers", absent),
+        stored.get("digests", absent),
+        strict=True,
+    )
+    source = SourceProgress(
+        done=_nested(tuple, fields["done"]),
+        anchor=fields["anchor"],
+        samples=fields["samples"],
+        sampler=SamplerMark(
+            foreign["sampler"], foreign.get("sampler_iterator"), fields["exhausted"]
+        ),
+        copies=tuple(foreign.get("copies", ())),
+        streams=tuple(_decode_reader(*reader) for reader in readers),
+        turn=fields["turn"],
+    )
+    held = _decode_held(more["held"], foreign["indices"]) if "held" in more else None
+    return Cursor(
+        epoch=fields["epoch"],
+        key=fields["key"],
+        worker_seed=fields["worker_seed"],
+        order=fields["order"],
+        rank=fields["rank"],
+        world=fields["world"],
+        in_order=fields["in_order"],
+        workers=fields["workers"],
+        start=fields["start"],
+        sampler_epoch=fields["sampler_epoch"],
+        shuffle_seed=fields["shuffle_seed"],
+        draws=fields["draws"],
+        apart=fields["apart"],
+        generators=fields["generators"],
+        head=fields["head"],
+        unopened=stored.get("unopened", False),
+        share=_nested(tuple, more.get("share")),
+        pipe_seed=more.get("pipe_seed"),
+        even=more.get("even", True),
+        counts_steps="steps" in more,
+        layout=tuple(more.get("layout", ())),
+        dataset_state=foreign.get("dataset"),
+        progress=Progress(source, held, fields["errors"], more.get("steps", 0)),
+    )
+
+
+def _decode_reader(
+    fields: Stored, dataset: Any, iterator: Any, more: Stored | None, digests: list[Any] | None
+) -> ReaderMark:
+    more = more or {}
+    digest, last, at_snapshot = digests or (None, None, 0)
+    mark = ReaderMark(fields["items"], None, fields["ended"], more.get("round", 0), digest, last)
+    if dataset is None and "snapshot" not in more:
+        return mark
+    items, ended, round = more.get("snapshot", (mark.items, mark.ended, mark.round))
+    first, *opening = more.get("opening", [0])
+    generators = more.get("generators", {} if digests else None)
+    return mark._replace(
+        snapshot=Snapshot(
+            items,
+            dataset,
+            iterator,
+            ended,
+            round,
+            at_snapshot,
+            generators,
+            first,
+            frozenset(opening),
         )
-    if cursor.world != sampling.world:
-        if sampling.order == "stream" or (sampling.world > 1 and not sampling.split):
-            raise ValueError(
-                f"the state is from world size {cursor.world} and this loader has "
-                f"{sampling.world}; only a map-style dataset split by shard= can change it"
-            )
-        cursor.start += cursor.anchor * cursor.world
-        cursor.done, cursor.anchor, cursor.samples = [], 0, 0
-    if not sampling.split:
-        cursor.head = None  # it describes the other rank's sampler
-    cursor.rank, cursor.world = sampling.rank, sampling.world
+    )
+
+
+def _decode_held(held: Stored, indices: list[list[Any]]) -> Held:
+    lots = (
+        Lot(positions, [_decode_index(index) for index in part], whole=number > 0)
+        for number, (positions, part) in enumerate(zip(held["positions"], indices, strict=True))
+    )
+    return Held(_nested(tuple, held["snapshots"]), tuple(held["pending"]), tuple(lots))
+
+
+def from_pickled(old: Any) -> Cursor:
+    """The cursor in a loader that the first release pickled, whose attributes are format 1."""
+    fields = {**vars(old), "streams": [vars(mark) for mark in old.streams]}
+    foreign = {"sampler": old.sampler_state, "streams": [mark.state for mark in old.streams]}
+    return _decode_cursor({"cursor": fields}, {}, foreign)
+
+
+def _encode_index(index: Any) -> Any:
+    """JSON would turn a tuple into a list, and refuses numpy's integers."""
+    if type(index) is tuple:
+        return {"a tuple": [_encode_index(part) for part in index]}
+    return int(index) if isinstance(index, Integral) else index
+
+
+def _decode_index(index: Any) -> Any:
+    if isinstance(index, dict) and list(index) == ["a tuple"]:
+        return tuple(map(_decode_index, index["a tuple"]))
+    return index
+
+
+def _nested(kind: Any, value: Any) -> Any:
+    return kind(_nested(kind, part) for part in value) if isinstance(value, list | tuple) else value
+
+
+def _given(**fields: Any) -> Stored:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _checksum(state: Stored) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())

@@ -1,16 +1,33 @@
 """Which epoch comes next, and where an interrupted one goes on."""
 
 import copy
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from aioloader._isolation import generators
 from aioloader._options import Options
+from aioloader._plan import checkpoint, libraries, own_state
 from aioloader._plan.checkpoint import Checkpoint
-from aioloader._plan.cursor import Cursor
+from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, SourceProgress
 from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.sampling import Sampling
 from aioloader._seeds import derive
+
+
+class Subject(NamedTuple):
+    """What the epochs are of, as the loader's attributes stand now."""
+
+    dataset: Any
+    sampling: Sampling
+    options: Options
+
+
+class Seeds(NamedTuple):
+    """What DataLoader draws in `iter()`."""
+
+    base: int
+    pipe: int | None
 
 
 class Epochs:
@@ -23,25 +40,50 @@ class Epochs:
         """Loaded from a state, for the next pass to go on from."""
         self.current: Cursor | None = None
         """The latest pass, until its consumer has seen the end."""
+        self.dataset_epoch: int | None = None
+        self.carried: tuple[Any, ...] = ()
+        """The states that persistent workers' copies had when the last pass ended."""
+        self.loaded = False
+        """The dataset may have been given a state from the end of an iteration."""
+        self.begun = self.completed = False
+        """Whether a pass of this loader has delivered a batch, and whether one has ended."""
         self._base_seed: int | None = None
         self._apart = False
         self._sampler_epoch = 0
         self._loaded_epoch = 0
         self._sampler_is_behind = False
 
-    def draw_base_seed(self, options: Options) -> int | None:
-        """Make the draw that DataLoader makes in `iter()`: once only, if its workers persist."""
+    def tell(self, epoch: int, subject: Subject) -> None:
+        subject.sampling.set_epoch(epoch)
+        self._tell_dataset(epoch, subject.dataset)
+        self.told = epoch
+
+    def _tell_dataset(self, epoch: int, dataset: Any) -> None:
+        if hasattr(type(dataset), "set_epoch"):
+            dataset.set_epoch(epoch)
+            self.dataset_epoch = epoch
+
+    def draw_seeds(self, subject: Subject) -> Seeds | None:
+        """Make DataLoader's draws. The base seed is drawn once only, if its workers persist."""
+        options = subject.options
         if options.seed is not None:
             return None
-        if not options.persistent_workers:
-            return draw_seed(options.generator)
-        if self._base_seed is None:
-            self._base_seed = draw_seed(options.generator)
-        return self._base_seed
+        pipe = draw_seed(options.generator) if libraries.is_pipe(subject.dataset) else None
+        if options.persistent_workers and self._base_seed is not None:
+            return Seeds(self._base_seed, pipe)
+        base = draw_seed(options.generator)
+        if pipe is not None and options.num_workers:
+            draw_seed(options.generator)  # for its own copy of the pipe, which it never reads
+        if options.persistent_workers:
+            self._base_seed = base
+        return Seeds(base, pipe)
 
     def resumable(self, sampling: Sampling) -> Cursor | None:
         """The loaded cursor, unless the program has since moved to another epoch."""
         self._listen(sampling)
+        for sampler in sampling.samplers:
+            if isinstance(sampler, SeededSampler):
+                sampler.follow(sampler.epoch)
         if self.resume is None or self.told not in (None, self.resume.epoch):
             return None
         cursor = copy.deepcopy(self.resume)
@@ -50,33 +92,63 @@ class Epochs:
             self._sampler_epoch = cursor.sampler_epoch
         return cursor
 
-    def fresh(self, sampling: Sampling, options: Options, base_seed: int | None) -> Cursor:
+    def fresh(self, subject: Subject, seeds: Seeds | None) -> Cursor:
+        dataset, sampling, options = subject
         epoch = self.told if self.told is not None else self.next
+        pipe_seed = None
         if options.seed is not None:
             key = derive(options.seed, epoch)
             worker_seed = derive(key, "workers", sampling.rank) >> 1
         else:
-            base_seed = self.draw_base_seed(options) if base_seed is None else base_seed
-            assert base_seed is not None
+            seeds = seeds or self.draw_seeds(subject)
+            assert seeds is not None
             reused = epoch if options.persistent_workers else 0
-            key = derive(base_seed, reused)
-            worker_seed = derive(key, "workers") >> 1 if reused else base_seed
-        if sampling.order == "stream" and sampling.split:
+            key, pipe_seed = derive(seeds.base, reused), seeds.pipe
+            worker_seed = derive(key, "workers") >> 1 if reused else seeds.base
+        stream = sampling.order == "stream"
+        if stream and sampling.split:
             worker_seed = derive(options.seed or 0, epoch, "workers") >> 1  # one stream for all
-        rank, world = sampling.rank, sampling.world
-        cursor = Cursor(epoch, key, worker_seed, sampling.order, rank, world, options.in_order)
-        cursor.sampler_epoch, cursor.workers = sampling.told_epoch, options.num_workers or 1
-        cursor.apart = self._apart
-        cursor.generators = [generators.dump(g) for g in sampling.generators(options)]
-        return cursor
+        if stream and (sampling.split or options.seed is not None):
+            many = sampling.share is not None or (options.num_workers or 1) > 1
+            shared = many and libraries.is_sharding_pipe(dataset)
+            pipe_seed = derive(options.seed or 0, epoch, "pipe") if shared else None
+        marks = tuple(ReaderMark(snapshot=Snapshot(0, s, ended=True)) for s in self.carried)
+        source = SourceProgress(streams=marks) if stream else SourceProgress(copies=self.carried)
+        return Cursor(
+            epoch=epoch,
+            key=key,
+            worker_seed=worker_seed,
+            order=sampling.order,
+            rank=sampling.rank,
+            world=sampling.world,
+            in_order=options.in_order,
+            workers=options.num_workers or 1,
+            sampler_epoch=sampling.told_epoch,
+            apart=self._apart,
+            generators=[generators.dump(g) for g in sampling.generators(options)],
+            share=sampling.share,
+            pipe_seed=pipe_seed,
+            even=sampling.even,
+            counts_steps=sampling.endless,
+            layout=sampling.layout,
+            dataset_state=own_state.save_at_rest(dataset, options.isolate_rng),
+            progress=Progress(source),
+        )
+
+    def peek(self, sampling: Sampling) -> "Epochs":
+        """A copy that has heard what the sampler was told, for answers that change nothing."""
+        twin = copy.copy(self)
+        twin._listen(sampling)
+        return twin
 
     def commit(self, cursor: Cursor) -> None:
         self.next, self.told, self.resume, self.current = cursor.epoch + 1, None, None, cursor
-        self._apart = True  # unless the pass is finished
+        self._apart, self.carried, self.begun = True, (), True  # apart, unless it is finished
 
-    def finish(self, cursor: Cursor, handed_back: bool) -> None:
+    def finish(self, cursor: Cursor, handed_back: bool, carried: tuple[Any, ...]) -> None:
         if self.current is cursor:
             self.current, self._apart = None, cursor.apart or not handed_back
+            self.carried, self.completed = carried, True
 
     def _listen(self, sampling: Sampling) -> None:
         """Take up an epoch that a framework has set on the sampler only."""
@@ -86,7 +158,6 @@ class Epochs:
                 self._sampler_is_behind |= sampler.told < self._loaded_epoch
                 if not self._sampler_is_behind:
                     self.told = sampler.told
-                sampler.told = None
         epoch = sampling.told_epoch
         if epoch is None:
             return
@@ -96,42 +167,109 @@ class Epochs:
         self._sampler_epoch = epoch
 
     def save(
-        self, sampling: Sampling, options: Options, length: int | None, cursor: Cursor | None
+        self, subject: Subject, length: int | None, cursor: Cursor | None, unused_batch: bool
     ) -> Checkpoint:
-        """`cursor` is that of a pass that has delivered nothing yet, if there is one."""
-        self._listen(sampling)
-        cursor = cursor or self.resume or self.current
-        if cursor is not None and self.told in (None, cursor.epoch):
-            restarts = self.told is not None and cursor is self.current
-            if not restarts:
-                return Checkpoint(
-                    length, options.seed, cursor.epoch, self._base_seed, [], None, cursor
-                )
-        epoch = self.told if self.told is not None else self.next
-        states = [generators.dump(generator) for generator in sampling.generators(options)]
-        sampler = sampling.sampler_state()
-        return Checkpoint(
-            length, options.seed, epoch, self._base_seed, states, sampler, None, self._apart
-        )
+        """`cursor` is that of a pass that has delivered nothing yet, if there is one.
 
-    def load(self, saved: Checkpoint, sampling: Sampling, options: Options) -> None:
-        """Take up `saved`, which `check_fits` has passed. On an error, nothing has changed."""
+        `unused_batch` says that the latest batch is only being held for the program.
+        """
+        dataset, sampling, options = subject
+        cursor = cursor or self.resume or self.current
+        moved_on = self.told is not None and (cursor is self.current or cursor.epoch != self.told)  # type: ignore[union-attr]
+        # The program may have told the dataset another epoch itself.
+        epoch = getattr(dataset, "epoch", None) if self.dataset_epoch is not None else None
+        stale = type(epoch) is int and epoch != self.dataset_epoch
+        saved = Checkpoint(
+            length=length,
+            seed=options.seed,
+            epoch=self.told if self.told is not None else self.next,
+            base_seed=self._base_seed,
+            generators=[],
+            sampler_state=None,
+            cursor=None,
+            dataset_epoch=None if stale else self.dataset_epoch,
+        )
+        if cursor is None or moved_on:
+            return replace(
+                saved,
+                generators=[generators.dump(g) for g in sampling.generators(options)],
+                sampler_state=sampling.sampler_state(),
+                apart=self._apart,
+                dataset_state=own_state.save_at_rest(dataset, options.isolate_rng),
+                carried=self.carried,
+            )
+        if unused_batch and cursor.previous is not None:
+            cursor = replace(cursor, progress=cursor.previous, reading=True)
+        cursor, state = _with_dataset_state(cursor, subject, cursor is self.resume)
+        return replace(saved, epoch=cursor.epoch, cursor=cursor, dataset_state=state)
+
+    def load(self, saved: Checkpoint, subject: Subject) -> None:
+        """Take up `saved`, which has been fitted. On an error, nothing has changed."""
+        dataset, sampling, options = subject
         cursor = saved.cursor
-        state = cursor.sampler_state if cursor else saved.sampler_state
-        if sampling.stateful is not None and state is not None:
-            before = sampling.sampler_state()
-            try:
-                sampling.stateful.load_state_dict(copy.deepcopy(state))
-            except Exception:
-                sampling.stateful.load_state_dict(before)
-                raise
+        state = cursor.progress.source.sampler.state if cursor else saved.sampler_state
+        before = sampling.sampler_state()
+        try:
+            if sampling.stateful is not None and state is not None:
+                own_state.load(sampling.stateful, state)
+            own_state.load_at_rest(dataset, saved.dataset_state, options.isolate_rng)
+        except Exception:
+            if sampling.stateful is not None:
+                own_state.load(sampling.stateful, before)
+            raise
         if cursor is None:
             restore_generators(saved.generators, sampling, options)
         self.told = self.told if self.told == saved.epoch else None
+        # Between passes, a program may name the next epoch before it loads the state.
+        if saved.dataset_epoch is not None and (cursor is not None or self.told is None):
+            self._tell_dataset(saved.dataset_epoch, dataset)
+        elif self.told is not None:
+            self._tell_dataset(self.told, dataset)
         self.next = self._loaded_epoch = saved.epoch
-        self.resume, self.current = cursor, None
+        self.resume, self.current, self.carried, self.loaded = cursor, None, saved.carried, True
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch = sampling.told_epoch or 0
+
+    def __copy__(self) -> "Epochs":
+        twin = Epochs()
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Cursors are pickled in their stored form, which later releases go on reading."""
+
+        def stored(cursor: Cursor) -> dict[str, Any]:
+            saved = Checkpoint(None, None, 0, None, [], None, cursor)
+            return checkpoint.encode(replace(saved, dataset_state=cursor.dataset_state))
+
+        return {k: stored(v) if isinstance(v, Cursor) else v for k, v in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Epochs()) | state)
+        for name in ("resume", "current"):
+            if isinstance(stored := state[name], Cursor):
+                setattr(self, name, checkpoint.from_pickled(stored))
+            elif stored is not None:
+                setattr(self, name, checkpoint.decode(stored).cursor)
+
+
+def _with_dataset_state(cursor: Cursor, subject: Subject, loaded: bool) -> tuple[Cursor, Any]:
+    """Return `cursor` without states that the original dataset's makes needless, and that state."""
+    source = cursor.progress.source
+    if cursor.order == "stream":
+        # Samples that stages hold may have to be read again from the very start.
+        marked = source.streams and all(mark.snapshot for mark in source.streams)
+        return cursor, None if marked and not cursor.layout else cursor.dataset_state
+    state = own_state.save_at_rest(subject.dataset, subject.options.isolate_rng)
+    inline = subject.options.num_workers == 0 and not loaded
+    if inline and cursor.reading and not source.copies:
+        return cursor, cursor.dataset_state  # its first batch is half read
+    # The consumer's own reads leave the original exactly at the cursor, later changes included.
+    exact = inline and not (cursor.reading or cursor.layout)
+    if source.copies and (exact or all(own_state.same(c, state) for c in source.copies)):
+        progress = cursor.progress._replace(source=source._replace(copies=()))
+        cursor = replace(cursor, progress=progress)
+    return cursor, state
 
 
 def restore_generators(states: list[Any], sampling: Sampling, options: Options) -> None:

@@ -1,12 +1,13 @@
 """Sources of one rank's units, read a batch at a time on the consumer's thread."""
 
 import collections
-import copy
 import itertools
 import operator
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,27 +15,34 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from aioloader._isolation import generators, torch_draws
 from aioloader._isolation.generators import GLOBALS, Kind
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, routing
+from aioloader._isolation.rng_context import RngContext, routing, run_in
 from aioloader._options import Options
-from aioloader._plan.cursor import Cursor
+from aioloader._plan import own_state
+from aioloader._plan.cursor import Cursor, Progress, SamplerMark, SourceProgress
 from aioloader._plan.permutation import Permutation, SeededSampler
-from aioloader._plan.sampling import Sampling, check_agreement
+from aioloader._plan.sampling import Sampling, check_agreement, gather
 from aioloader._seeds import derive
 
 _BLOCK = 2048
 _SUBSTITUTES = 1024
 _HEAD = 16
+_NOTHING_TO_REPEAT = "steps= needs another round of the data, and the sampler gives no index"
+
+T = TypeVar("T")
 
 
 class Taken(NamedTuple):
     units: list[Any]
-    sampler_state: Any = None
-    exhausted: bool = False
+    sampler: SamplerMark = SamplerMark()
 
 
 class Units(Protocol):
+    cursor: Cursor
+    """The cursor that it was opened with, and what opening it drew or saw."""
     substitutes: Sequence[Any]
     """The indices that may replace a failed sample."""
+    round_size: int | None
+    """The units in one round of the data, once that is known."""
 
     def take(self) -> Taken: ...
 
@@ -48,35 +56,65 @@ def open_units(sampling: Sampling, options: Options, cursor: Cursor, resumed: bo
     return _Indexed(sampling, options, cursor)
 
 
+def unopened(sampling: Sampling, options: Options, cursor: Cursor) -> Cursor:
+    """`cursor` with what opening it would start from. Nothing is drawn, and no sampler read."""
+    cursor = replace(cursor, unopened=True)
+    if sampling.order == "shuffled":
+        generator = torch.Generator().set_state(torch.default_generator.get_state())
+        return replace(cursor, shuffle_seed=draw_seed(generator))
+    if sampling.order in ("sampler", "batch_sampler"):
+        draws = _global_states() if options.isolate_rng and not sampling.split else {}
+        source = SourceProgress(sampler=SamplerMark(sampling.sampler_state()))
+        return replace(cursor, draws=draws, progress=Progress(source))
+    return cursor
+
+
 class _Indexed:
     """An order that is a function of the position, so nothing has to be replayed."""
 
     def __init__(self, sampling: Sampling, options: Options, cursor: Cursor) -> None:
         self._length = length = len(sampling.source)
-        self._size = sampling.batch_size or 1
+        self._order, self._endless, self._size = sampling.order, sampling.endless, sampling.block
+        self._seed = getattr(sampling.source, "seed", options.seed or 0)
         self.substitutes: Sequence[Any] = range(length)
-        self._table: Any = None
+        self.round_size: int | None = length
         if sampling.order == "permuted":
-            seed = getattr(sampling.source, "seed", options.seed or 0)
-            self._table = Permutation(length, seed, cursor.epoch)
-            check_agreement(sampling, {"seed": seed, "epoch": cursor.epoch, "length": length})
-        elif sampling.order == "shuffled":
-            if cursor.shuffle_seed is None:
-                cursor.shuffle_seed = draw_seed(None)
-            generator = torch.Generator().manual_seed(cursor.shuffle_seed)
-            # The same permutation as in int64, in half the memory.
-            dtype = torch.int32 if length < 2**31 else torch.int64
-            order = torch.randperm(length, generator=generator, dtype=dtype, device="cpu")
-            self._table = order.numpy()
-        first = cursor.start + (sampling.rank if sampling.split else 0)
-        count = sampling.share(max(0, length - cursor.start))
-        positions = range(first, first + count * sampling.stride, sampling.stride)
-        self._indices = itertools.chain.from_iterable(self._blocks(positions[cursor.anchor :]))
+            facts = {"seed": self._seed, "epoch": cursor.epoch, "length": length}
+            check_agreement(gather(sampling, facts))
+        elif sampling.order == "shuffled" and (cursor.shuffle_seed is None or cursor.unopened):
+            drawn = draw_seed(None)
+            cursor = replace(cursor, shuffle_seed=cursor.shuffle_seed or drawn)
+        self.cursor = replace(cursor, unopened=False)
+        self._round, self._table = 0, self._table_of(0)
+        first, stride = cursor.start + (sampling.rank if sampling.split else 0), sampling.stride
+        end = first + sampling.units_of(max(0, length - cursor.start)) * stride
+        if sampling.endless and not length:
+            raise ValueError(_NOTHING_TO_REPEAT)
+        positions = range(first, sys.maxsize if sampling.endless else end, stride)
+        blocks = self._blocks(positions[cursor.progress.source.anchor :])
+        self._indices = itertools.chain.from_iterable(blocks)
+
+    def _table_of(self, round: int) -> Any:
+        length, seed = self._length, self.cursor.shuffle_seed
+        if self._order == "permuted":
+            return Permutation(length, self._seed, self.cursor.epoch, round)
+        if seed is None:
+            return None
+        generator = torch.Generator().manual_seed(derive(seed, round) if round else seed)
+        # The same permutation as in int64, in half the memory.
+        dtype = torch.int32 if length < 2**31 else torch.int64
+        return torch.randperm(length, generator=generator, dtype=dtype, device="cpu").numpy()
 
     def _blocks(self, positions: range) -> Iterator[list[int]]:
-        for first in range(0, len(positions), _BLOCK):
-            part = positions[first : first + _BLOCK]
-            block = np.arange(part.start, part.stop, part.step) % self._length  # pads from the top
+        length = self._length
+        while part := positions[:_BLOCK]:
+            if self._endless:
+                round = part.start // length
+                part = range(part.start, min(part.stop, (round + 1) * length), part.step)
+                if round != self._round:
+                    self._round, self._table = round, self._table_of(round)
+            positions = positions[len(part) :]
+            block = np.arange(part.start, part.stop, part.step) % length  # pads from the top
             yield (block if self._table is None else self._table[block]).tolist()
 
     def take(self) -> Taken:
@@ -87,6 +125,10 @@ class _Indexed:
         return True
 
 
+def _global_states() -> dict[str, Any]:
+    return {kind: generators.dump(shared) for kind, shared in GLOBALS.items()}
+
+
 class _BorrowedGlobals(RngContext):
     """Lets a sampler go on from the global generators without racing the trainer for them.
 
@@ -94,18 +136,23 @@ class _BorrowedGlobals(RngContext):
     their state is handed back, at fixed points, wherever the trainer has not drawn meanwhile.
     """
 
-    __slots__ = ("_cursor", "_lent")
+    __slots__ = ("_draws", "_lent")
     imitates = True
 
     def __init__(self, cursor: Cursor) -> None:
         super().__init__(cursor.key)
-        self._cursor = cursor
-        self._lent = {kind: generators.dump(shared) for kind, shared in GLOBALS.items()}
+        self._draws = cursor.draws
+        self._lent = _global_states()
+
+    @property
+    def as_saved(self) -> bool:
+        """Whether the global generators stand where the cursor's copies of them begin."""
+        return all(self._lent[kind] == state for kind, state in self._draws.items())
 
     def create(self, kind: Kind, salt: str) -> Any:
         if salt or kind not in GLOBALS:
             return super().create(kind, salt)
-        return generators.revive(kind, self._cursor.draws.setdefault(kind, self._lent[kind]))
+        return generators.revive(kind, self._draws.setdefault(kind, self._lent[kind]))
 
     def hand_back(self, write: bool) -> bool:
         """Return False if the trainer's own draws stood in the way."""
@@ -127,33 +174,42 @@ class _Iterated:
     def __init__(self, sampling: Sampling, options: Options, cursor: Cursor, resumed: bool) -> None:
         self._sampling = sampling
         self._stateful = sampling.stateful is not None
-        self._pull_size = (sampling.batch_size or 1) * sampling.stride
+        self._pull_size = sampling.block * sampling.stride
         self._context = self._context_for(options, cursor)
-        if not resumed:
-            cursor.sampler_state = sampling.sampler_state()
-        elif self._stateful:
-            sampling.stateful.load_state_dict(copy.deepcopy(cursor.sampler_state))
-        self._units = self._draw(lambda: iter(()) if cursor.exhausted else _once(sampling.source))
+        self._iterator: Any = None
+        self._unmarked = 0
+        """Units that were read ahead of the iterator's state, which does not describe them."""
         self._ahead: collections.deque[Taken] = collections.deque()
         self.substitutes: Sequence[Any] = ()
+        self.round_size: int | None = None
 
-        used = cursor.start + cursor.anchor * sampling.stride
+        progress = cursor.progress.source
+        mark = progress.sampler
+        if not resumed:
+            mark = SamplerMark(sampling.sampler_state())
+            cursor = replace(cursor, progress=Progress(SourceProgress(sampler=mark)))
+        elif self._stateful:
+            own_state.load(sampling.stateful, mark.state)
+        used = cursor.start + progress.anchor * sampling.stride
+        borrowed = self._context if isinstance(self._context, _BorrowedGlobals) else None
+        opening = not resumed or (cursor.unopened and bool(borrowed and borrowed.as_saved))
+        self._units = self._open(mark if self._stateful else SamplerMark())
         first = self._pull()
         if self._stateful and not used and not first.units:
             # A state saved at the end of an epoch leaves some samplers with nothing to give.
-            self._units = self._draw(lambda: _once(sampling.source))
+            self._units = self._open(SamplerMark())
             first = self._pull()
-        if isinstance(self._context, _BorrowedGlobals):
-            self._context.hand_back(write=not resumed)
+        if borrowed is not None:
+            borrowed.hand_back(write=opening)
             if cursor.apart:
                 self._context = RngContext(derive(cursor.key, "sampler"))
+        self._ahead.append(first)
         head = first.units
-        if self._stateful:
-            self._ahead.append(first)
-        else:
-            head = self._look_at_head(head, options, cursor)
-            self._units = itertools.islice(itertools.chain(head, self._units), used, None)
-        check_agreement(sampling, {"sampler's first indices": _checksum(head[:_HEAD])})
+        if not self._stateful:
+            head = self._read_head(options, cursor)
+            cursor = self._go_to(used, head, cursor)
+        self.cursor = replace(cursor, unopened=False)
+        check_agreement(gather(sampling, {"sampler's first indices": _checksum(head[:_HEAD])}))
 
     def _context_for(self, options: Options, cursor: Cursor) -> RngContext | None:
         if not options.isolate_rng:
@@ -162,23 +218,57 @@ class _Iterated:
             return RngContext(derive(options.seed or 0, cursor.epoch, "sampler"))
         return routing() or _BorrowedGlobals(cursor)
 
-    def _look_at_head(self, head: list[Any], options: Options, cursor: Cursor) -> list[Any]:
-        """Check that a replay starts as the saved pass did, and gather substitutes."""
+    def _open(self, mark: SamplerMark) -> Iterator[Any]:
+        if mark.exhausted:
+            return iter(())
+        units = self._draw(self._begin)
+        if mark.iterator is not None:
+            self._draw(lambda: own_state.load(self._iterator, mark.iterator))
+        return self._in_rounds(units) if self._sampling.endless else units
+
+    def _begin(self) -> Iterator[Any]:
+        """Call `iter(source)` once only. Some samplers are their own iterator, and start again."""
+        iterator = iter(self._sampling.source)
+        own = iterator is not self._sampling.source and own_state.is_stateful(iterator)
+        self._iterator = iterator if own else None
+        return map(next, itertools.repeat(iterator))
+
+    def _in_rounds(self, units: Iterator[Any]) -> Iterator[Any]:
+        sampling, empty = self._sampling, 0
+        for round in itertools.count(1):
+            count = 0
+            for unit in units:
+                count += 1
+                yield unit
+            self.round_size = max(count, self.round_size or 0)
+            if (empty := 0 if count else empty + 1) > 2:
+                raise ValueError(_NOTHING_TO_REPEAT)
+            # A sampler that shuffles by its epoch would otherwise repeat its order.
+            epoch = None if self._stateful else sampling.told_epoch
+            try:
+                if epoch is not None:
+                    sampling.set_epoch(derive(epoch, round) >> 33)
+                units = self._begin()
+                if epoch is not None:
+                    units = itertools.chain(list(itertools.islice(units, 1)), units)
+            finally:
+                if epoch is not None:
+                    sampling.set_epoch(epoch)
+
+    def _read_head(self, options: Options, cursor: Cursor) -> list[Any]:
+        """Read as many units as a replay is checked by, and gather substitutes."""
         source = self._sampling.source
         whole = type(source) in (RandomSampler, DistributedSampler, SeededSampler)
         wanted = _SUBSTITUTES if options.on_error == "replace" and not whole else 0
-        count = cursor.head[0] if cursor.head else min(len(head), _HEAD)
-        missing = max(wanted, count) - len(head)
-        if missing > 0:
-            head = head + self._draw(lambda: list(itertools.islice(self._units, missing)))
-        if cursor.head not in (None, [count, _checksum(head[:count])]):
-            raise RuntimeError(
-                "cannot resume: the sampler does not repeat the order that it had when the state "
-                "was saved. Seed it, or give it state_dict() and load_state_dict()"
-            )
-        cursor.head = [count, _checksum(head[:count])]
+        head = list(self._ahead[0].units)
+        while len(head) < max(wanted, cursor.head[0] if cursor.head else 0):
+            self._ahead.append(taken := self._pull())
+            head += taken.units
+            if len(taken.units) < self._pull_size:
+                break
         if whole:
-            self.substitutes = range(len(getattr(source, "data_source", None) or source.dataset))
+            distributed = isinstance(source, DistributedSampler)
+            self.substitutes = range(len(source.dataset if distributed else source.data_source))
         elif self._sampling.order == "batch_sampler":
             self.substitutes = [index for batch in head[:wanted] for index in batch]
         else:
@@ -186,27 +276,43 @@ class _Iterated:
             self.substitutes = head[:wanted]
         return head
 
-    def _draw(self, action: Callable[[], Any]) -> Any:
+    def _go_to(self, used: int, head: list[Any], cursor: Cursor) -> Cursor:
+        """Pass over `used` units. Return `cursor` with what a later replay is checked by."""
+        count = cursor.head[0] if cursor.head else min(len(self._ahead[0].units), _HEAD)
+        seen, mark = [count, _checksum(head[:count])], cursor.progress.source.sampler
+        if cursor.head not in (None, seen):
+            if mark.iterator is None:
+                raise RuntimeError(
+                    "cannot resume: the sampler does not repeat the order that it had when the "
+                    "state was saved. Seed it, or give it state_dict() and load_state_dict()"
+                )
+            self._ahead.clear()
+            self._units = self._open(mark)
+            return cursor
+        if used:
+            self._ahead.clear()
+            self._unmarked = len(head) - used
+            self._units = itertools.islice(itertools.chain(head, self._units), used, None)
+        return replace(cursor, head=seen)
+
+    def _draw(self, action: Callable[[], T]) -> T:
         if self._context is None:
             return action()
-        token = RNG_CONTEXT.set(self._context)
-        try:
-            with torch_draws.switched_on():
-                return action()
-        finally:
-            RNG_CONTEXT.reset(token)
+        with torch_draws.switched_on():
+            return run_in(self._context, action)
 
     def _pull(self) -> Taken:
+        return self._draw(self._read)
+
+    def _read(self) -> Taken:
         units = itertools.islice(self._units, self._pull_size)
-        if self._sampling.order == "batch_sampler":
-            pulled = self._draw(lambda: [list(batch) for batch in units])  # it may reuse its list
-        else:
-            pulled = self._draw(lambda: list(units))
-        if not self._stateful:
-            return Taken(pulled)
-        return Taken(
-            pulled, self._draw(self._sampling.sampler_state), len(pulled) < self._pull_size
-        )
+        lists = self._sampling.order == "batch_sampler"
+        pulled = [list(batch) for batch in units] if lists else list(units)  # it may reuse its list
+        self._unmarked -= len(pulled)
+        marks = self._iterator is not None and self._unmarked <= 0
+        iterator = own_state.save(self._iterator) if marks else None
+        exhausted = self._stateful and len(pulled) < self._pull_size
+        return Taken(pulled, SamplerMark(self._sampling.sampler_state(), iterator, exhausted))
 
     def take(self) -> Taken:
         taken = self._ahead.popleft() if self._ahead else self._pull()
@@ -215,19 +321,15 @@ class _Iterated:
             return taken
         whole = len(taken.units) - len(taken.units) % sampling.world
         mine, rest = taken.units[sampling.rank : whole : sampling.world], taken.units[whole:]
-        if rest and not sampling.drop_last:
+        if rest and (sampling.pads or (not sampling.even and sampling.rank < len(rest))):
             mine.append(rest[sampling.rank % len(rest)])
         return taken._replace(units=mine)
 
     def finish(self) -> bool:
-        return not isinstance(self._context, _BorrowedGlobals) or self._context.hand_back(
-            write=True
-        )
-
-
-def _once(source: Any) -> Iterator[Any]:
-    """Call `iter(source)` once only. Some samplers are their own iterator, and start again."""
-    return map(next, itertools.repeat(iter(source)))
+        if not isinstance(self._context, _BorrowedGlobals):
+            return True
+        # How far an endless sampler was read ahead depends on timing.
+        return not self._sampling.endless and self._context.hand_back(write=True)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -18,7 +18,7 @@ _SORTED_UP_TO = 4096  # a Feistel network is visibly uneven on small domains
 _ROUNDS = 8
 
 
-def _mix(words: Words, key: int) -> Words:
+def mix(words: Words, key: int) -> Words:
     """The SplitMix64 output function, over a keyed counter."""
     words = words * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -27,12 +27,13 @@ def _mix(words: Words, key: int) -> Words:
 
 
 class Permutation:
-    def __init__(self, length: int, seed: int, epoch: int) -> None:
+    def __init__(self, length: int, seed: int, epoch: int, round: int = 0) -> None:
         self._length = length
+        seed = derive(seed, "round", round) if round else seed
         self._keys = [derive(seed, epoch, "order", number) for number in range(_ROUNDS)]
         self._table: NDArray[np.int64] | None = None
         if length <= _SORTED_UP_TO:
-            ranks = _mix(np.arange(length, dtype=np.uint64), self._keys[0])
+            ranks = mix(np.arange(length, dtype=np.uint64), self._keys[0])
             self._table = np.argsort(ranks, kind="stable")
 
     def __getitem__(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -48,7 +49,7 @@ class Permutation:
         side = np.uint64(math.isqrt(self._length - 1) + 1)
         left, right = np.divmod(values, side)
         for key in self._keys:
-            left, right = right, (left + _mix(right, key) % side) % side
+            left, right = right, (left + mix(right, key) % side) % side
         return left * side + right
 
 
@@ -64,6 +65,10 @@ class SeededSampler(RandomSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.told = epoch
+
+    def follow(self, epoch: int) -> None:
+        """Take an epoch that the loader knows of already."""
+        self.epoch, self.told = epoch, None
 
     def __iter__(self) -> Iterator[int]:
         length = len(self.data_source)

@@ -1,20 +1,21 @@
 """What a loader's samplers say about order, ranks and state."""
 
-import copy
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from aioloader._isolation import generators
 from aioloader._options import Options
+from aioloader._plan import libraries, own_state
+from aioloader._plan.libraries import in_process_group
 from aioloader._plan.permutation import SeededSampler
 
 Order = Literal["sequential", "permuted", "shuffled", "sampler", "batch_sampler", "stream"]
 """`"permuted"` is this package's shuffle, `"shuffled"` is DataLoader's."""
 
+_BUDGET_BLOCK = 32
 _WRAPPED = ("sampler", "batch_sampler", "_sampler", "_batch_sampler")
 _RANK_ATTRIBUTES = (("rank", "num_replicas"), ("process_index", "num_processes"))
 
@@ -32,30 +33,56 @@ class Sampling:
     world: int
     split: bool
     """This loader takes the rank's share. Otherwise the source already yields only that."""
+    share: tuple[int, int] | None
+    """The rank and world size of a stream that takes its own share."""
+    even: bool
+    endless: bool
+    """The source starts a new round whenever it runs out."""
+    layout: tuple[str, ...]
+    """The stages that hold samples back. Without any, the source's blocks are the batches."""
+    block: int
+    """How many units the source reads together."""
 
     @classmethod
-    def of(cls, loader: Any, options: Options, stream: bool) -> Self:
+    def of(cls, loader: Any, options: Options, stream: bool, layout: tuple[str, ...]) -> Self:
         rank, world = shard_of(options)
+        share, size, drop_last = None, loader.batch_size, loader.drop_last
+        order: Order
         if stream:
-            if getattr(loader.dataset, "_distributed", None) is not None:
-                rank, world = 0, 1  # Hugging Face's split_dataset_by_node has done it
-            return cls(
-                "stream", None, (), loader.batch_size, loader.drop_last, rank, world, world > 1
-            )
-        source, size, drop_last = loader.sampler, None, False
-        if type(loader.batch_sampler) is BatchSampler:
-            batches = loader.batch_sampler
-            source, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
-        elif loader.batch_sampler is not None:
-            source = loader.batch_sampler
-        samplers = _nested(source)
-        own_share = _own_share(samplers)
-        split = world > 1 and own_share is None
-        if source is loader.batch_sampler:
-            order: Order = "batch_sampler"
+            order, source, samplers = "stream", None, cast(tuple[Any, ...], ())
+            share = libraries.node_share(loader.dataset)
+            if share is not None:
+                rank, world = 0, 1
+            elif world == 1 and in_process_group() and libraries.is_sharding_pipe(loader.dataset):
+                share = dist.get_rank(), dist.get_world_size()
+            split = world > 1
         else:
+            source, size, drop_last = loader.sampler, None, False
+            if type(loader.batch_sampler) is BatchSampler:
+                batches = loader.batch_sampler
+                source, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
+            elif loader.batch_sampler is not None:
+                source = loader.batch_sampler
+            samplers = _nested(source)
+            own_share = _own_share(samplers)
+            split = world > 1 and own_share is None
+            rank, world = own_share or (rank, world)
             order = _order_of(source, options.seed is not None or split)
-        return cls(order, source, samplers, size, drop_last, *(own_share or (rank, world)), split)
+            order = "batch_sampler" if source is loader.batch_sampler else order
+        block = 1 if options.max_wait else _BUDGET_BLOCK if options.budget else size or 1
+        ranks = rank, world, split, share, options.even
+        endless = options.steps is not None
+        return cls(order, source, samplers, size, drop_last, *ranks, endless, layout, block)
+
+    @property
+    def least(self) -> int:
+        """The fewest units that make a block."""
+        return self.block if self.drop_last and not self.layout else 1
+
+    @property
+    def pads(self) -> bool:
+        """Whether a last, short group of one unit for each rank is filled by repeating some."""
+        return self.even and not self.drop_last
 
     @property
     def stride(self) -> int:
@@ -64,7 +91,7 @@ class Sampling:
     @property
     def stateful(self) -> Any:
         """The outermost sampler that can save its own state, if there is one."""
-        return next(filter(is_stateful, self.samplers), None)
+        return next(filter(own_state.is_stateful, self.samplers), None)
 
     @property
     def told_epoch(self) -> int | None:
@@ -79,12 +106,12 @@ class Sampling:
     def set_epoch(self, epoch: int) -> None:
         for sampler in self.samplers:
             if isinstance(sampler, SeededSampler):
-                sampler.epoch = epoch
+                sampler.follow(epoch)
             elif hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 
     def sampler_state(self) -> Any:
-        return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
+        return None if self.stateful is None else own_state.save(self.stateful)
 
     def generators(self, options: Options) -> list[Any]:
         """The generator objects that decide the order."""
@@ -94,22 +121,15 @@ class Sampling:
         usable = (g for g in found if isinstance(g, tuple(generators.KINDS)))
         return list({id(g): g for g in usable if not generators.is_global(g)}.values())
 
-    def share(self, units: int) -> int:
+    def units_of(self, units: int) -> int:
         """How many of `units` this rank gets, padded or cut as `DistributedSampler` does."""
+        if self.split and not self.even:
+            return len(range(self.rank, units, self.world))
         return units // self.stride if self.drop_last else -(-units // self.stride)
 
     def batches(self, units: int) -> int:
-        size = self.batch_size or 1
-        return self.share(units) // size if self.drop_last else -(-self.share(units) // size)
-
-
-def is_stateful(source: Any) -> bool:
-    saves = all(hasattr(type(source), name) for name in ("state_dict", "load_state_dict"))
-    return saves and not isinstance(source, torch.nn.Module)
-
-
-def in_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+        size, mine = self.batch_size or 1, self.units_of(units)
+        return mine // size if self.drop_last else -(-mine // size)
 
 
 def shard_of(options: Options) -> tuple[int, int]:
@@ -120,20 +140,25 @@ def shard_of(options: Options) -> tuple[int, int]:
     return 0, 1
 
 
-def check_agreement(sampling: Sampling, facts: dict[str, Any]) -> None:
-    """Raise on every rank if the ranks of a process group would split different orders."""
-    if not (sampling.split and in_process_group()):
-        return
-    if (sampling.rank, sampling.world) != (dist.get_rank(), dist.get_world_size()):
-        return
+def gather(sampling: Sampling, facts: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every rank's `facts`, where the ranks that split one order are a process group."""
+    grouped = sampling.split and in_process_group()
+    if not grouped or (sampling.rank, sampling.world) != (dist.get_rank(), dist.get_world_size()):
+        return [facts]
     everyone: list[Any] = [None] * sampling.world
     dist.all_gather_object(everyone, facts)
-    for name in facts:
-        if any(theirs[name] != everyone[0][name] for theirs in everyone):
+    return everyone
+
+
+def check_agreement(everyone: list[dict[str, Any]]) -> None:
+    """Raise, on every rank alike, if the ranks would split different orders."""
+    for name in dict.fromkeys(name for facts in everyone for name in facts):
+        values = [facts[name] for facts in everyone if name in facts]
+        if values.count(values[0]) < len(values):
             raise RuntimeError(
-                f"the ranks disagree on the {name} ({[theirs[name] for theirs in everyone]}), so "
-                "their shards would overlap. Give every rank the same dataset, sampler, seed= and "
-                "epoch; augmentation differs between ranks all the same"
+                f"the ranks disagree on the {name} ({values}), so their shards would overlap. "
+                "Give every rank the same dataset, sampler, seed= and epoch; augmentation "
+                "differs between ranks all the same"
             )
 
 

@@ -1,4 +1,4 @@
-"""Runs chunks of `transform` on an executor, with the draws that threads would give."""
+"""Runs chunks of a stage on an executor, with the draws that threads would give."""
 
 import time
 import traceback

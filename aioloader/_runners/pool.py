@@ -1,4 +1,4 @@
-"""Daemon threads that can be given up on."""
+"""Daemon threads that can be given up on, and pools of them."""
 
 import contextvars
 import threading
@@ -12,11 +12,15 @@ GRACE_SECONDS = 0.6
 
 
 class Thread(threading.Thread):
-    def __init__(self, name: str, target: Callable[[], object]) -> None:
+    def __init__(self, name: str, target: Callable[[], object], owner: object = None) -> None:
         context = contextvars.Context()  # free-threaded Python would pass on the starter's
         super().__init__(name=f"aioloader-{name}", target=context.run, args=(target,), daemon=True)
         self.given_up = False
-        self.owner: object = None
+        self.owner = owner
+
+    def give_up(self) -> None:
+        """Nobody waits for it again."""
+        self.given_up = True
 
 
 def running() -> list[Thread]:
@@ -36,48 +40,52 @@ def join(threads: Iterable[Thread], seconds: float = GRACE_SECONDS) -> None:
     deadline = time.monotonic() + seconds
     for thread in awaited(threads):
         thread.join(max(0.0, deadline - time.monotonic()))
-        thread.given_up = thread.is_alive()
+        if thread.is_alive():
+            thread.give_up()
 
 
-class Worker:
-    """A thread that runs one shift after another, and keeps `kit` between them."""
+class PoolThread:
+    """A thread that runs one task after another, and keeps its `state` between them."""
 
-    def __init__(self, id: int) -> None:
+    def __init__(self, id: int, owner: object) -> None:
         self.id = id
-        self.kit: Any = None
-        self.shifts: SimpleQueue[Callable[[Worker], None] | None] = SimpleQueue()
-        self.thread = Thread(f"worker-{id}", self._work)
+        self.state: Any = None
+        self.tasks: SimpleQueue[Callable[[PoolThread], None] | None] = SimpleQueue()
+        self.thread = Thread(f"worker-{id}", self._work, owner)
+
+    def keep(self, state: Any) -> Any:
+        self.state = state
+        return state
 
     def _work(self) -> None:
         try:
-            while (shift := self.shifts.get()) is not None:
-                shift(self)
-                del shift
+            while (task := self.tasks.get()) is not None:
+                task(self)
+                del task
         finally:
-            kit, self.kit = self.kit, None
-            if kit is not None:
-                kit.dispose()
+            state, self.state = self.state, None
+            if state is not None:
+                state.dispose()
 
 
 class ThreadPool:
     """The worker threads of one pass or, with `persistent_workers`, of one pass after another."""
 
     def __init__(self, owner: object) -> None:
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, PoolThread] = {}
         self._owner = owner
         self._dismissed = False
         self._lock = threading.Lock()
 
-    def assign(self, id: int, shift: Callable[[Worker], None]) -> None:
+    def assign(self, id: int, task: Callable[[PoolThread], None]) -> None:
         with self._lock:
             new = id not in self.workers
             if new:
-                self.workers[id] = Worker(id)
-                self.workers[id].thread.owner = self._owner
+                self.workers[id] = PoolThread(id, self._owner)
             worker = self.workers[id]
-        worker.shifts.put(shift)
+        worker.tasks.put(task)
         if self._dismissed:
-            worker.shifts.put(None)
+            worker.tasks.put(None)
         if new:
             try:
                 worker.thread.start()
@@ -90,14 +98,14 @@ class ThreadPool:
         return sum(thread.given_up and thread.owner is self._owner for thread in running())
 
     def abandon(self, id: int) -> None:
-        """Let go of a stuck worker. The next shift with its id gets a new thread."""
+        """Let go of a stuck worker. The next task with its id gets a new thread."""
         with self._lock:
             worker = self.workers.pop(id)
-        worker.thread.given_up = True
-        worker.shifts.put(None)
+        worker.thread.give_up()
+        worker.tasks.put(None)
 
     def dismiss(self) -> None:
-        """Have each thread end after its shift. Takes no lock, so a finaliser may call it."""
+        """Have each thread end after its task. Takes no lock, so a finaliser may call it."""
         self._dismissed = True
         for worker in self.workers.copy().values():
-            worker.shifts.put(None)
+            worker.tasks.put(None)

@@ -11,14 +11,14 @@ _REFRESH_SECONDS = 0.25
 
 class Bar:
     def __init__(
-        self, epoch: int, done: int, total: int | None, stats: Callable[[], Stats]
+        self, name: str | None, epoch: int, done: int, total: int | None, stats: Callable[[], Stats]
     ) -> None:
         from tqdm.auto import tqdm  # looks for a notebook, which takes a moment
 
         # tqdm's defaults start a thread that never ends and make a multiprocessing lock.
         settings = {"monitor_interval": 0, "_lock": threading.RLock()}
         self._bar = type("tqdm", (tqdm,), settings)(
-            desc=f"epoch {epoch}", initial=done, total=total, unit="batch"
+            desc=name or f"epoch {epoch}", initial=done, total=total, unit="batch"
         )
         self._stats = stats
         self._due = 0.0

@@ -1,36 +1,25 @@
 """The snapshot that `loader.stats()` returns."""
 
 import sys
-from dataclasses import dataclass
-from typing import Any, Literal, Self, cast
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from aioloader._stats.meters import STAGES, Failure, Meter, Meters, percentile
-
-Bottleneck = Literal["consumer", "fetch", "transform", "collate", "gil"]
+from aioloader._stats.meters import Failure, Meter, Meters, percentile
 
 _KEEPING_UP = 0.1
 _FAILURES_SHOWN = 3
-_ADVICE = {
-    "consumer": "The loader keeps up with the training step, so there is nothing to change here.",
-    "fetch": "Make the dataset's read cheaper or closer, or lift any limit on num_workers, "
-    "concurrency or the client's connections.",
-    "tail": "A few slow fetches hold up the rest, so try hedge=True or in_order=False.",
-    "transform": "Make the transform cheaper, give it more cores, or move it to the GPU.",
-    "collate": "Make collate_fn cheaper, or move its per-sample work to transform=.",
-    "gil": "Python code holds the GIL, so use free-threaded Python, pass it as transform= with "
-    "executor='interpreter', or rewrite it with numpy or torch.",
-}
+_KEEPS_UP = "The loader keeps up with the training step, so there is nothing to change here."
 
 
 def gil_enabled() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
-def verdict(waited: float, gil_bound: bool, loads: dict[str, float]) -> Bottleneck:
+def verdict(waited: float, gil_bound: bool, loads: dict[str, float]) -> str:
     """Name what limits the rate, from the consumer's share of waiting and each stage's load."""
     if waited < _KEEPING_UP:
         return "consumer"
-    return "gil" if gil_bound else cast(Bottleneck, max(loads, key=loads.__getitem__))
+    return "gil" if gil_bound else max(loads, key=loads.__getitem__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +54,7 @@ class Stats:
     """The share of time that the consumer waited, after the first batch."""
     fetch: StageStats
     transform: StageStats
+    """Of several stages, the one that needs the most time."""
     collate: StageStats
     buffered_batches: int
     buffered_bytes: int
@@ -77,19 +67,28 @@ class Stats:
     slowest: tuple[tuple[Any, float], ...]
     """Pairs of index and seconds, slowest first."""
     gil_enabled: bool
-    bottleneck: Bottleneck
+    bottleneck: str
+    """`"consumer"`, `"gil"`, or the name of a stage."""
     advice: str
+    stages: dict[str, StageStats] = field(default_factory=dict, hash=False)
+    """Every stage by name, in the order in which they run."""
 
     @classmethod
     def of(cls, meters: Meters, now: float) -> Self:
         seconds = max((meters.ended or now) - meters.began, 1e-9)
         start_up = meters.first_wait if meters.batches > 1 else 0.0
         waited = min(1.0, (meters.waited - start_up) / max(seconds - start_up, 1e-9))
-        fetch, transform, collate = (StageStats.of(meters.stages[s], seconds) for s in STAGES)
+        stages = {name: StageStats.of(meter, seconds) for name, meter in meters.stages.items()}
         loads = {name: meter.load for name, meter in meters.stages.items()}
+        between = [name for name in stages if name not in ("fetch", "collate")]
+        busiest = max(between, key=loads.__getitem__, default=None)
+        fetch, collate = stages["fetch"], stages["collate"]
+        transform = stages[busiest] if busiest else StageStats.of(Meter(), seconds)
         bottleneck = verdict(waited, meters.gil_bound, loads)
         tail = bottleneck == "fetch" and fetch.p99 > max(10 * fetch.p50, 0.01) and not meters.hedges
-        slowest = sorted(meters.slowest, reverse=True)
+        advice = {name: info.advice for name, info in meters.advice.stages.items()}
+        advice |= {"consumer": _KEEPS_UP, "gil": meters.advice.gil}
+        slowest = sorted(meters.slowest, key=lambda slow: slow[:2], reverse=True)
         return cls(
             samples=meters.samples,
             batches=meters.batches,
@@ -106,25 +105,26 @@ class Stats:
             retries=meters.retries,
             hedges=meters.hedges,
             abandoned_threads=meters.abandoned,
-            failures=tuple(meters.failures),
+            failures=tuple(meters.failures.copy()),
             slowest=tuple((index, took) for took, _, index in slowest),
             gil_enabled=gil_enabled(),
             bottleneck=bottleneck,
-            advice=_ADVICE["tail" if tail else bottleneck],
+            advice=(tail and meters.advice.tail) or advice[bottleneck],
+            stages=stages,
         )
 
     def __str__(self) -> str:
+        width = max(10, *(len(name) + 1 for name in self.stages), 0)
         lines = [
             f"{self.samples:,} samples in {self.batches:,} batches, {_time(self.seconds)}: "
             f"{self.rate:,.0f} samples/s; the consumer waited {self.waited:.0%} of the time",
-            f"{'stage':<10}{'count':>10}{'p50':>10}{'p95':>10}{'p99':>10}   at once",
+            f"{'stage':<{width}}{'count':>10}{'p50':>10}{'p95':>10}{'p99':>10}   at once",
         ]
-        for name in STAGES:
-            stage: StageStats = getattr(self, name)
+        for name, stage in self.stages.items():
             if stage.count:
                 times = "".join(f"{_time(p):>10}" for p in (stage.p50, stage.p95, stage.p99))
                 lines.append(
-                    f"{name:<10}{stage.count:>10,}{times}"
+                    f"{name:<{width}}{stage.count:>10,}{times}"
                     f"   {stage.concurrency:.1f} of {stage.limit}"
                 )
         slowest = ", ".join(f"{index!r:.20} ({_time(took)})" for index, took in self.slowest)

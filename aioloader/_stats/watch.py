@@ -3,7 +3,7 @@
 import contextlib
 from time import perf_counter
 
-from aioloader._stats.meters import Meters, Span
+from aioloader._stats.meters import Advice, Meters, Span, StageInfo
 from aioloader._stats.report import Stats
 
 
@@ -11,13 +11,20 @@ class Watch:
     def __init__(self, buffer_limit: int) -> None:
         self.spans: list[Span] | None = None
         self.leak_reported = False
-        self.follow(Meters(0.0, buffer_limit, ended=1e-9), contextlib.nullcontext())
+        nothing = Advice(dict.fromkeys(("fetch", "collate"), StageInfo("")))
+        meters = Meters(0.0, buffer_limit, nothing, None)
+        meters.end(1e-9)
+        self.follow(meters, contextlib.nullcontext())
+
+    def note_leak(self, reported: bool) -> None:
+        self.leak_reported = reported
 
     def follow(self, meters: Meters, lock: contextlib.AbstractContextManager[object]) -> None:
         self._followed = meters, lock
 
     def record(self, spans: list[Span] | None) -> None:
-        self.spans = self._followed[0].spans = spans
+        self.spans = spans
+        self._followed[0].record_into(spans)
 
     def stats(self) -> Stats:
         meters, lock = self._followed

@@ -72,7 +72,9 @@ class PreparedLoader(DataLoader[Any]):
         world = loader.shard[1]
         batches = loader.batch_sampler
         stream = isinstance(loader.sampler, _InfiniteConstantSampler)
-        regular = batches if type(batches) is BatchSampler and not stream else None
+        # Stages that regroup samples, or uneven ranks, leave no fixed layout to gather by.
+        free = stream or loader._spec().sampling.layout or not loader.even
+        regular = batches if type(batches) is BatchSampler and not free else None
         if world > 1:
             _check_settings(accelerator, regular, world)
         if regular is None:
@@ -80,7 +82,9 @@ class PreparedLoader(DataLoader[Any]):
         self.total_batch_size = regular.batch_size * (1 if accelerator.split_batches else world)
         with contextlib.suppress(TypeError):  # a sampler need not have a length
             samples = len(regular.sampler)  # type: ignore[arg-type]
-            self.remainder = 0 if regular.drop_last else samples % self.total_batch_size
+            self.remainder = (
+                0 if regular.drop_last or loader.steps else samples % self.total_batch_size
+            )
         if world > 1:
             whole = BatchSampler(regular.sampler, self.total_batch_size, regular.drop_last)
             vars(loader)["batch_sampler"] = _Slices(whole, world)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from aioloader import AioLoader
-from aioloader._engine import buffers, collate, steps
+from aioloader._batching import buffers, collate
 from tests.support import AsyncNumbers, Numbers, plain
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -79,7 +79,7 @@ def results(step, count):
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 def test_values_dtypes_containers_and_errors_equal_default_collates(make, large):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (buffers, collate, steps) if large else ():
+        for module in (buffers, collate) if large else ():
             patch.setattr(module, "LARGE_BYTES", 1)
         batches = iter(AioLoader(Numbers(12, make), batch_size=4, num_workers=0))
         ours = list(results(lambda _: next(batches), 3))

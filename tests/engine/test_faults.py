@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from aioloader import AioLoader
-from aioloader._engine import thread_staff, tuning
+from aioloader._runners import threads
+from aioloader._tuning import policies
 from tests.store import BlockingHttpDataset, HttpDataset, Store
 from tests.support import (
     PATIENCE,
@@ -141,7 +142,7 @@ def test_a_timeout_without_retries_is_raised_with_the_stack(kind):
 
 
 def test_abandoned_threads_have_a_cap(monkeypatch):
-    monkeypatch.setattr(thread_staff, "MOST_ABANDONED", 3)
+    monkeypatch.setattr(threads, "MOST_ABANDONED", 3)
     release = threading.Event()
     dataset = Numbers(99, lambda _: release.wait(PATIENCE))
     loader = AioLoader(dataset, num_workers=2, sample_timeout=0.05, on_error="drop")
@@ -179,7 +180,7 @@ def test_a_hedge_answers_for_a_stuck_fetch(kind, workers, stuck):
 
 
 def test_hedges_add_at_most_five_percent(monkeypatch):
-    monkeypatch.setattr(tuning, "hedge_after", lambda latencies: 0.0)
+    monkeypatch.setattr(policies, "hedge_after", lambda latencies: 0.0)
     count, seen = attempts()
     dataset = AsyncNumbers(600, lambda index: asyncio.sleep(0.004, index * bool(count(index))))
     loader = AioLoader(dataset, 8, hedge=True, concurrency=16)

@@ -6,16 +6,16 @@ import sys
 import pytest
 
 from aioloader import AioLoader
-from aioloader._engine import board
+from aioloader._engine import scheduler
 from tests.support import AsyncNumbers, Numbers, flat, loader_threads, wait_until
 
 
 def interrupt_at(moment):
-    """Interrupt this thread at its `moment`-th chance in the code that takes the board's lock."""
+    """Interrupt this thread at its `moment`-th chance in the scheduler's code."""
     chances = itertools.count()
 
     def watch(frame, event, _):
-        here = frame.f_code.co_filename == board.__file__ and event in ("call", "c_return")
+        here = frame.f_code.co_filename == scheduler.__file__ and event in ("call", "c_return")
         if here and next(chances) == moment:
             raise KeyboardInterrupt
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from aioloader import AioLoader
-from aioloader._engine.tuning import Width
+from aioloader._tuning.limit import ConcurrencyLimit
 from tests.support import KINDS, PATIENCE, AsyncNumbers, Numbers, Stream, flat, wait_until
 
 
 def settled(loader, batches):
     """Wait until every batch that the loader has planned is ready."""
-    board = batches._pass.run.board
-    wait_until(lambda: loader.stats().buffered_batches == len(board.window))
+    lookahead = batches._pass.run.scheduler.segments[-1]
+    wait_until(lambda: loader.stats().buffered_batches == len(lookahead.blocks))
 
 
 @pytest.mark.parametrize("workers", [None, 16])
@@ -173,7 +173,7 @@ def test_threads_may_share_an_iterator():
 
 
 def test_the_width_of_async_fetches_is_told_the_load_of_the_process(monkeypatch):
-    loads, observe = [], Width.observe
+    loads, observe = [], ConcurrencyLimit.observe
 
     def watched(self, window):
         if self.cores is None:
@@ -183,7 +183,7 @@ def test_the_width_of_async_fetches_is_told_the_load_of_the_process(monkeypatch)
     async def read(index):
         return await asyncio.sleep(0.2, index)
 
-    monkeypatch.setattr(Width, "observe", watched)
+    monkeypatch.setattr(ConcurrencyLimit, "observe", watched)
     for _ in AioLoader(AsyncNumbers(20_000, read), 32):
         if any(loads):
             break

@@ -14,7 +14,6 @@ import pytest
 import torch
 
 from aioloader import AioLoader
-from aioloader._engine import reports
 from tests.support import (
     KINDS,
     PATIENCE,
@@ -193,8 +192,7 @@ def test_a_pass_leaves_no_sample_or_dataset_in_a_cycle(kind):
 
 
 @pytest.mark.parametrize("event_loop", ["auto", "private"])
-async def test_stopping_frees_fetches_that_are_stuck_or_unreported(monkeypatch, event_loop):
-    monkeypatch.setattr(reports, "_HOLD_SECONDS", 100 * PATIENCE)
+async def test_stopping_frees_fetches_that_are_stuck_or_unreported(event_loop):
     made, stuck = weakref.WeakSet(), []
 
     async def read(index):

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from aioloader._engine import tuning
-from aioloader._engine.tuning import GilWatch, Width, Window
+from aioloader._tuning import gil, policies
+from aioloader._tuning.gil import GilWatch
+from aioloader._tuning.limit import ConcurrencyLimit, Observation
 
 
 class World:
@@ -27,7 +28,7 @@ class World:
             latency = width.limit / rate * self.noise.uniform(0.93, 1.07)
             length = max(0.03, 1.5 * latency)
             retried = max(0.0, 1 - self.refuses / width.limit)
-            width.observe(Window(length, latency, self.cpu, rate * self.cpu, pressed, retried))
+            width.observe(Observation(length, latency, self.cpu, rate * self.cpu, pressed, retried))
             seconds -= length
         return self.rate(width.limit) / self.rate(width.most)
 
@@ -44,16 +45,16 @@ class NativeClient(World):
             latency = width.limit / rate * self.noise.uniform(0.97, 1.03)
             load = (rate * self.cpu + 2 - self.cores) / 2
             on_loop = self.cpu / 6
-            width.observe(Window(0.1, latency, on_loop, rate * on_loop, True, load=load))
+            width.observe(Observation(0.1, latency, on_loop, rate * on_loop, True, load=load))
             yield width.limit
 
 
 def on_loop():
-    return Width(32, 1024, 32, cores=None)
+    return ConcurrencyLimit(32, 1024, 32, cores=None)
 
 
 def on_threads(cores=2):
-    return Width(min(cores, 4), 256, 32, cores)
+    return ConcurrencyLimit(min(cores, 4), 256, 32, cores)
 
 
 @pytest.mark.parametrize("make", [on_loop, on_threads])
@@ -71,9 +72,9 @@ def test_computing_gets_a_thread_a_core(cores):
 
 
 def test_cheap_samples_get_one_thread_only_under_the_gil():
-    for gil, expected in ((True, 1), (False, 2)):
-        width = Width(2, 256, 32, 2, gil)
-        World(0, 2e-6, 1 if gil else 2).run(width, 1)
+    for has_gil, expected in ((True, 1), (False, 2)):
+        width = ConcurrencyLimit(2, 256, 32, 2, has_gil)
+        World(0, 2e-6, 1 if has_gil else 2).run(width, 1)
         assert width.limit == expected
 
 
@@ -96,19 +97,19 @@ def test_a_changing_workload_is_followed():
 
 
 def test_a_native_client_gets_what_fills_the_cores_and_keeps_it():
-    widths = list(NativeClient(0.03).widths(Width(128, 1024, 32, None), 1000))
+    widths = list(NativeClient(0.03).widths(ConcurrencyLimit(128, 1024, 32, None), 1000))
     assert 300 <= min(widths) <= max(widths) <= 360
 
 
 def test_one_lucky_window_does_not_widen_a_lane_that_fills_the_cores():
-    width = Width(128, 1024, 32, None)
+    width = ConcurrencyLimit(128, 1024, 32, None)
     *_, settled = NativeClient(0.03).widths(width, 20)
-    width.observe(Window(0.1, 0.03, 3e-5, 0.2, True, load=0.6))
+    width.observe(Observation(0.1, 0.03, 3e-5, 0.2, True, load=0.6))
     assert width.limit == settled
 
 
 def test_other_work_on_the_cores_does_not_keep_a_slow_store_narrow():
-    *_, settled = NativeClient(0.5, other=1.8).widths(Width(128, 1024, 32, None), 40)
+    *_, settled = NativeClient(0.5, other=1.8).widths(ConcurrencyLimit(128, 1024, 32, None), 40)
     assert 500 <= settled <= 600
 
 
@@ -149,7 +150,7 @@ def test_computing_is_not_taken_for_waiting_after_a_hiccup():
 
 
 def test_the_way_down_to_a_thread_a_core_never_leaves_a_core_idle():
-    width, world = Width(32, 256, 32, 2), World(0, 0.004, 2)
+    width, world = ConcurrencyLimit(32, 256, 32, 2), World(0, 0.004, 2)
     assert min(world.run(width, 0.01) for _ in range(20)) == 1
     assert width.limit == 2
 
@@ -173,29 +174,29 @@ def test_the_gil_watch():
 
 
 def test_a_late_wake_on_a_busy_machine_is_not_blamed_on_the_gil():
-    late = [tuning.Tick(0, 0.03, 0.005, 1.0, sleeps).gil_delay for sleeps in (0, 1, 3)]
+    late = [gil.Tick(0, 0.03, 0.005, 1.0, sleeps).gil_delay for sleeps in (0, 1, 3)]
     assert late == [0.005, 0, 0.005]
 
 
 def test_a_sleeping_step_needs_no_protection():
-    assert not tuning.step_needs_gil(wall=0.1, cpu=1e-4)
-    assert tuning.step_needs_gil(wall=0.467, cpu=0.003)
+    assert not gil.step_needs_gil(wall=0.1, cpu=1e-4)
+    assert gil.step_needs_gil(wall=0.467, cpu=0.003)
 
 
 def test_chunks_shrink_as_samples_cost_more():
-    assert [tuning.chunk_size(cost, 0.002) for cost in (0, 1e-4, 0.03)] == [256, 20, 1]
+    assert [policies.chunk_size(cost, 0.002) for cost in (0, 1e-4, 0.03)] == [256, 20, 1]
 
 
 def test_the_hedge_threshold_follows_recent_latencies():
     dice = random.Random(0)
     usual = [dice.lognormvariate(math.log(0.03), 0.4) for _ in range(990)]
-    threshold = tuning.hedge_after(usual + [1.0] * 10)
+    threshold = policies.hedge_after(usual + [1.0] * 10)
     assert threshold < 0.1
     assert sum(latency > threshold for latency in usual) < 40
-    assert tuning.hedge_after(usual[:5]) == math.inf
-    assert [tuning.may_hedge(4, fetches) for fetches in (99, 100)] == [False, True]
+    assert policies.hedge_after(usual[:5]) == math.inf
+    assert [policies.may_hedge(4, fetches) for fetches in (99, 100)] == [False, True]
 
 
 def test_backoff_grows_with_jitter_up_to_a_cap():
-    assert [tuning.backoff(attempt, 1) for attempt in (1, 2, 3, 9999)] == [0.05, 0.1, 0.2, 5]
-    assert tuning.backoff(1, 0) == 0.025
+    assert [policies.backoff(attempt, 1) for attempt in (1, 2, 3, 9999)] == [0.05, 0.1, 0.2, 5]
+    assert policies.backoff(1, 0) == 0.025

@@ -41,7 +41,8 @@ def test_the_consumer_is_the_bottleneck():
     "dataset", [Numbers(40, slowly), AsyncNumbers(40, lambda index: asyncio.sleep(0.02, index))]
 )
 def test_fetch_is_the_bottleneck(dataset):
-    stats = finished(AioLoader(dataset, 4, num_workers=2, concurrency=2, transform=abs))
+    concurrency = 2 if isinstance(dataset, AsyncNumbers) else None
+    stats = finished(AioLoader(dataset, 4, num_workers=2, concurrency=concurrency, transform=abs))
     assert stats.bottleneck == "fetch"
     assert stats.fetch.count == 40 and stats.fetch.p50 >= 0.019 and stats.fetch.limit == 2
 

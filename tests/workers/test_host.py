@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from aioloader import AioLoader
-from aioloader._runners import host
+from aioloader._tuning import host
 from tests.support import run_script
 
 

@@ -1,7 +1,6 @@
 """What a loader keeps from one pass to the next. None of it is pickled or survives a fork."""
 
 import atexit
-import copy
 import functools
 import os
 from collections.abc import Callable, Hashable
@@ -9,7 +8,7 @@ from concurrent.futures import Executor
 from typing import Protocol
 from weakref import WeakSet
 
-from aioloader._engine.work import Tuned
+from aioloader._tuning.load import Learnt
 from aioloader._isolation.worker_state import Isolation
 from aioloader._runners import async_contexts, loop, pool
 from aioloader._runners.pool import Thread, ThreadPool
@@ -26,7 +25,7 @@ class Stoppable(Protocol):
 class Resources:
     """Used on consumers' threads. `release` only signals, so a finaliser may call it."""
 
-    def __init__(self, learnt: dict[Hashable, Tuned]) -> None:
+    def __init__(self, learnt: dict[Hashable, Learnt]) -> None:
         self.pid = os.getpid()
         self.runs: WeakSet[Stoppable] = WeakSet()
         self.holder = async_contexts.Holder()
@@ -38,14 +37,13 @@ class Resources:
         _register_exit_hook()
         _all.add(self)
 
-    def tuned(self, key: Hashable, fresh: Tuned) -> Tuned:
-        """A copy of what the last pass learnt, since that pass may still be running."""
-        last = self.learnt.get(key, fresh)
-        tuned = self.learnt[key] = Tuned(copy.copy(last.width), copy.copy(last.gil), last.cost)
-        if tuned.width is not None and fresh.width is not None:
-            tuned.width.most, tuned.width.cores = fresh.width.most, fresh.width.cores
-            tuned.width.limit = min(tuned.width.limit, tuned.width.most)
-        return tuned
+    def add(self, run: Stoppable) -> None:
+        self.runs.add(run)
+
+    def recall(self, key: Hashable, fresh: Learnt) -> Learnt:
+        """What the last pass learnt about the queue `key`, for this pass to add to."""
+        learnt = self.learnt[key] = self.learnt.get(key, fresh).handed_on(fresh)
+        return learnt
 
     def private_loop(self) -> loop.PrivateLoop:
         if self._private is None:
@@ -59,19 +57,19 @@ class Resources:
             self._interpreters = start_pool(size)
         return self._interpreters
 
-    def crew(
+    def threads(
         self, run: Stoppable, persistent: bool, isolate: Callable[[], Isolation]
     ) -> tuple[ThreadPool, Isolation, bool]:
-        """Return a crew for `run`, its isolation, and whether it outlasts the run."""
+        """Return a pool for `run`, its isolation, and whether it outlasts the run."""
         if not persistent or (self._persistent is not None and not self._persistent[2].stopped):
             return ThreadPool(self.holder), isolate(), False
-        crew, isolation = (
+        threads, isolation = (
             self._persistent[:2] if self._persistent else (ThreadPool(self.holder), isolate())
         )
-        self._persistent = crew, isolation, run
-        return crew, isolation, True
+        self._persistent = threads, isolation, run
+        return threads, isolation, True
 
-    def forget_crew(self) -> None:
+    def forget_threads(self) -> None:
         persistent, self._persistent = self._persistent, None
         if persistent is not None:
             persistent[0].dismiss()
@@ -82,19 +80,19 @@ class Resources:
         self.released = True
         for run in list(self.runs):
             run.stop()
-        self.forget_crew()
+        self.forget_threads()
         self.holder.release()
         if self._interpreters is not None:
             self._interpreters.shutdown(wait=False, cancel_futures=True)
         if (private := self._private) is not None:
             # The loop must outlast the datasets' __aexit__.
-            for stay in self.holder.contexts:
-                if stay.loop is private.loop and not stay.holders:
-                    stay.left.add_done_callback(private.extend())
+            for shared in self.holder.contexts:
+                if shared.loop is private.loop and not shared.holders:
+                    shared.left.add_done_callback(private.extend())
             private.release(self.holder)
 
     def leaving(self) -> list[async_contexts.SharedAsyncContext]:
-        """After `release`, the stays that have yet to end."""
+        """After `release`, the contexts that have yet to end."""
         return [
             s
             for s in self.holder.contexts

@@ -4,15 +4,24 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 from torch.utils.data._utils import collate as stock
 
-from aioloader._engine.buffers import LARGE_BYTES, Buffers, Rows, is_numeric, is_plain
+from aioloader._batching.buffers import LARGE_BYTES, Buffers, Rows, is_numeric, is_plain
+from aioloader._batching.placement import Placement
+from aioloader._engine.lookahead import Lookahead
+from aioloader._engine.protocols import Step, Worker
+from aioloader._engine.queue import StageQueue
+from aioloader._engine.work import Block, Job, Outcome
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._options import Options
+from aioloader._seeds import derive
 from aioloader._shape import is_plain_subset
+from aioloader._sizes import size_of
 
 _STOCK: dict[Any, Callable[..., Any]] = {
     torch.Tensor: stock.collate_tensor_fn,
@@ -31,6 +40,46 @@ def is_default(collate_fn: Any) -> bool:
         and all(registered.get(kind) is function for kind, function in _STOCK.items())
         and not any(isinstance(kind(), tuple(registered)) for kind in (dict, list, tuple))
     )
+
+
+class CollateStep(Step):
+    """Makes a block's samples into a batch, and sends it to its device."""
+
+    whole = True
+    skippable = False
+
+    def __init__(
+        self, options: Options, queue: StageQueue, lookahead: Lookahead, key: int, batching: bool
+    ) -> None:
+        super().__init__(("collate",), queue)
+        self.buffers, self.placement = Buffers(options.max_buffer_bytes), Placement(options)
+        self._lookahead, self._batching = lookahead, batching
+        self._key, self._routed = derive(key, "collate"), options.isolate_rng
+        default = batching and is_default(options.collate_fn)
+        self._collator = Collator(self.buffers) if default else None
+
+    def run(self, job: Job, worker: Worker) -> Outcome:
+        block = job.block
+        samples, position = block.take_samples(), block.positions[0] if block.positions else -1
+        RNG_CONTEXT.set(RngContext(self._key, position, self._routed))
+        if self._collator is not None:
+            return self.finish(self._collator(samples, block.scratch.get("rows")))
+        return self.finish(worker.state.collate(samples if self._batching else samples[0]))
+
+    def finish(self, batch: Any) -> Outcome:
+        size = size_of(batch)
+        return Outcome(self.placement.send(batch), size)
+
+    def light(self, block: Block) -> bool:
+        small = block.size < LARGE_BYTES
+        return small and self._collator is not None and not self.placement.active
+
+    def rows_for(self, block: Block) -> Rows | None:
+        """Where the step before this one should put large tensors, to save a copy."""
+        size = (self._lookahead.sample_bytes or 0) * len(block.indices)
+        if self._collator is None or size < LARGE_BYTES:
+            return None
+        return cast(Rows, block.scratch.setdefault("rows", Rows(self.buffers, len(block.indices))))
 
 
 class Collator:

@@ -1,0 +1,1 @@
+"""From samples to batches: grouping, collating and placing them."""

@@ -1,0 +1,1 @@
+"""Puts sources, stages, runners and the engine together for one pass."""

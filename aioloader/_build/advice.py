@@ -1,0 +1,64 @@
+"""What `stats()` suggests for each bottleneck, in settings that this loader would accept."""
+
+import sys
+
+from aioloader._build.spec import Spec
+from aioloader._stages.chain import Function, Ordered
+from aioloader._stats.meters import Advice, StageInfo
+
+
+def advice_for(spec: Spec, serial: bool, ordered_readers: bool) -> Advice:
+    options = spec.options
+    stages = {"fetch": StageInfo(_for_fetch(spec, ordered_readers), options.rate)}
+    stages |= {stage.name: _for_stage(stage, spec) for stage in spec.stages}
+    if spec.sampling.layout:
+        what = "Budget's size function cheaper" if options.budget else "batches larger"
+        stages["batch"] = StageInfo(f"Grouping samples takes the most time, so make {what}.")
+    stages["collate"] = StageInfo(
+        "Make collate_fn cheaper, or move its per-sample work to transform=."
+    )
+    inline = spec.shape.sync and options.num_workers == 0
+    remedies = [] if spec.shape.stream or serial or inline else ["hedge=True"]
+    one_by_one = inline or serial or (spec.shape.stream and (options.num_workers or 1) == 1)
+    remedies += ["in_order=False"] if options.in_order and not one_by_one else []
+    tail = f"A few slow fetches hold up the rest, so try {' or '.join(remedies)}."
+    version = "" if sys.version_info >= (3, 14) else ", on Python 3.14 or later,"
+    gil = (
+        f"Python code holds the GIL, so use free-threaded Python, pass it{version} as a plain "
+        "function in transform= with executor='interpreter', or rewrite it with numpy or torch."
+    )
+    return Advice(stages, tail if remedies else "", gil)
+
+
+def _for_fetch(spec: Spec, ordered_readers: bool) -> str:
+    if spec.options.rate is not None:
+        return f"Fetches are paced at rate={spec.options.rate}; raise it if the source allows."
+    if spec.shape.stream:
+        split = "" if spec.shape.awaited else ", or split it by get_worker_info() and set num_workers"
+        return f"A stream is read one item at a time, so move its slow work to transform={split}."
+    if ordered_readers:
+        return (
+            "The dataset has a state_dict(), so each worker reads whole batches in order. Set "
+            "num_workers, or if reading does not change that state, pass isolation='copy'."
+        )
+    limits = "concurrency" if spec.shape.awaited else "num_workers"
+    return (
+        f"Make the dataset's read cheaper or closer, or lift any limit on {limits} or the "
+        "client's connections."
+    )
+
+
+def _for_stage(stage: Function | Ordered, spec: Spec) -> StageInfo:
+    if isinstance(stage, Ordered):
+        return StageInfo(f"The {stage.name} stage runs on your thread; give it fewer, larger samples.")
+    own = stage.settings
+    what = "the transform" if stage.name == "transform" else f"the {stage.name} stage"
+    if own.rate is not None:
+        advice = f"The {stage.name} stage is paced at rate={own.rate}; raise it if that is allowed."
+    elif own.concurrency is not None:
+        advice = f"Make {what} cheaper, or raise its concurrency, now {own.concurrency}."
+    elif stage.awaits:
+        advice = f"Make {what} wait less, or lift any limit on concurrency or its connections."
+    else:
+        advice = f"Make {what} cheaper, give it more cores, or move it to the GPU."
+    return StageInfo(advice, own.rate)

@@ -1,0 +1,60 @@
+"""What becomes of a job that fails, and how a failure is described."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aioloader._engine.work import Action, Block, Fault, Job
+from aioloader._errors import annotated
+from aioloader._options import Options
+from aioloader._seeds import derive
+
+_MOST_SUBSTITUTES = 32
+
+
+class ErrorPolicy:
+    def __init__(self, options: Options, key: int, substitutes: Sequence[Any]) -> None:
+        self._options, self._key, self._substitutes = options, key, substitutes
+
+    def catches(self, error: BaseException) -> bool:
+        """It may run the exception's own code, so call it outside the lock."""
+        return self._options.catches(error)
+
+    def skips(self, error: BaseException) -> bool:
+        return self._options.on_error != "raise" and self.catches(error)
+
+    def decide(self, job: Job, slot: int, caught: bool) -> Action:
+        block, step = job.block, job.step
+        if step is block.collate:
+            return Action.DIVIDE if step.fetches else Action.RAISE
+        if caught and job.attempt < step.retries:
+            return Action.RETRY
+        if not (caught and step.skippable) or self._options.on_error == "raise":
+            return Action.RAISE
+        if step.whole:
+            return Action.DIVIDE
+        if self._options.on_error == "drop" or block.segment or step.streams:
+            return Action.DROP  # batches are made later, so the next sample takes its place
+        spent = len(block.faults.get(slot, ())) >= _MOST_SUBSTITUTES
+        return Action.RAISE if spent else Action.REPLACE
+
+    def substitute(self, block: Block, slot: int) -> Any:
+        """The index for a slot whose latest failure has been recorded."""
+        choices, failures = self._substitutes or block.neighbours, len(block.faults[slot])
+        choice = derive(self._key, "substitute", block.positions[slot], failures)
+        return choices[choice % len(choices)]
+
+
+def described(fault: Fault) -> BaseException:
+    """Return the fault's error, with a note that says where it was raised."""
+    if not (fault.indices or fault.whole):
+        return annotated(fault.error, f"in the {fault.stage}")
+    stage, indices = f"in the {fault.stage} stage", list(fault.indices)
+    if fault.reader is not None:
+        items = f"item {indices[0]}" if len(indices) == 1 else f"items {indices!r:.400}"
+        place = f"at {items} of worker {fault.reader}'s stream"
+    else:
+        place = f"at indices {indices!r:.400}" if fault.whole else f"at index {indices[0]!r:.400}"
+    error = annotated(fault.error, f"{stage}, {place}")
+    if fault.again >= _MOST_SUBSTITUTES:
+        error.add_note(f"aioloader: {_MOST_SUBSTITUTES} substitutes in a row failed as well")
+    return error

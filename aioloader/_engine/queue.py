@@ -1,0 +1,139 @@
+"""A stage's waiting jobs, and the limits on starting them. The scheduler's lock guards it."""
+
+import enum
+import heapq
+import itertools
+
+from aioloader._engine.protocols import Worker
+from aioloader._engine.work import Job, Outcome
+from aioloader._tuning.load import Learnt, Tally
+from aioloader._tuning.pacer import Pacer
+from aioloader._tuning.policies import chunk_size
+
+_COMPUTING = 15
+"""Samples that only compute gain nothing from being spread out, so their chunks are longer."""
+_WHOLE_BLOCK = 1 << 30
+
+
+class Venue(enum.Enum):
+    """Where a queue's jobs do their work."""
+
+    THREADS = enum.auto()
+    EXECUTOR = enum.auto()  # a worker thread only hands them over
+    LOOP = enum.auto()
+    CONSUMER = enum.auto()
+
+
+class StageQueue:
+    """Jobs start earliest block first, a chunk of samples at a time."""
+
+    def __init__(
+        self,
+        venue: Venue,
+        limit: int,
+        learnt: Learnt,
+        *,
+        chunk_seconds: float = 0.0,
+        whole: bool = False,
+        exclusive: bool = False,
+        owner: int | None = None,
+        pacer: Pacer | None = None,
+    ) -> None:
+        """Without `chunk_seconds`, a chunk is one sample."""
+        self.venue, self.learnt = venue, learnt
+        self.full_limit = self.limit = limit
+        self.whole = whole
+        """Its jobs are whole blocks."""
+        self.exclusive = exclusive
+        """The consumer may use what its jobs use, so it is not released while one runs."""
+        self.owner = owner
+        """The only worker that serves it."""
+        self.pacer = pacer
+        self.gated = exclusive or venue is Venue.CONSUMER
+        """Its jobs start only while the consumer waits."""
+        self.chunk_seconds = 0.0 if self.pacer else chunk_seconds
+        self.chunk = 1
+        if venue is Venue.CONSUMER and self.chunk_seconds:
+            self.chunk, self.chunk_seconds = _WHOLE_BLOCK, 0.0  # there is nobody to share with
+        elif self.chunk_seconds and learnt.cost is not None:
+            self.chunk = chunk_size(learnt.cost, chunk_seconds)
+        self.bundle = 1
+        """A chunk size for slow samples, where so many wait that their jobs fill the CPU."""
+        self.running = self.finished = 0
+        self.cpu = 0.0
+        self.tally: Tally | None = None
+        self.jobs: list[tuple[int, int, Job]] = []
+        self.pinned: list[Job] = []
+        self._order = itertools.count()
+
+    def put(self, job: Job, urgent: bool = False) -> None:
+        if job.pin is not None:
+            self.pinned.append(job)
+        else:
+            order = next(self._order)
+            heapq.heappush(self.jobs, (job.block.number, -order if urgent else order, job))
+
+    def withdraw(self, job: Job) -> None:
+        self.jobs = [entry for entry in self.jobs if entry[2] is not job]
+        heapq.heapify(self.jobs)
+
+    def peek(self) -> Job | None:
+        while self.jobs:
+            job = self.jobs[0][2]
+            if not job.block.ready:
+                return job
+            heapq.heappop(self.jobs)
+        return None
+
+    def take(self, now: float) -> Job | None:
+        """Take a chunk of the job that `peek` gave, unless the rate forbids it."""
+        if self.pacer is not None and not self.pacer.try_start(now):
+            return None
+        job, chunk = self.jobs[0][2], self.chunk
+        if self.bundle > chunk:  # but never so that a thread would go without work
+            backlog = len(self.jobs) * len(job.block.indices)
+            chunk = max(chunk, min(self.bundle, backlog // self.limit))
+        if len(job.slots) > chunk and not job.step.whole:
+            return job.split_off(chunk)
+        heapq.heappop(self.jobs)
+        return job
+
+    def take_pinned(self, worker: Worker) -> Job | None:
+        for job in self.pinned:
+            if job.pin == worker.name:
+                self.pinned.remove(job)
+                return job
+        return None
+
+    def count_running(self, change: int) -> None:
+        self.running += change
+
+    def record(self, job: Job, outcome: Outcome, seconds: float, cpu: float, samples: int) -> None:
+        """Book a job that has ended, and size the next chunks by it."""
+        self.finished += 1
+        self.cpu += cpu
+        failed = outcome.error is not None
+        if self.chunk_seconds and not (failed or job.step.whole):
+            spent = seconds if outcome.computed is None else outcome.computed
+            cost = self.learnt.note_cost(spent / samples)
+            computing = cpu > 0.75 * seconds and cost > self.chunk_seconds / 4
+            self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
+        if self.tally is None:
+            return
+        if job.step is job.block.collate and not (self.whole and job.step.queue is self):
+            self.tally.add_collate(seconds, cpu)
+        else:
+            self.tally.add(job.began, seconds, cpu, 0 if failed else samples)
+
+    def begin_tally(self, now: float, waited: float) -> None:
+        self.tally = Tally(now, waited, self.tally.changed if self.tally else 0.0)
+
+    def configure(self, limit: int, bundle: int, gated: bool, now: float, waited: float) -> None:
+        if limit != self.limit:
+            self.limit, self.tally = limit, Tally(now, waited, now)
+        self.bundle = bundle if self.chunk_seconds else 1
+        self.gated = gated or self.exclusive or self.venue is Venue.CONSUMER
+
+    def clear(self) -> None:
+        self.jobs.clear()
+        self.pinned.clear()

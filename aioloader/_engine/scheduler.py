@@ -1,0 +1,490 @@
+"""Decides which job runs next, and what its outcome means for its block.
+
+Under its lock it does no I/O, runs none of the user's code and never waits. What must be done
+outside, such as waking a thread, is deferred until the lock is released.
+"""
+
+import functools
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any
+
+from aioloader._engine.errors import ErrorPolicy
+from aioloader._engine.lookahead import Lookahead
+from aioloader._engine.protocols import Runner, Worker
+from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.work import Action, Block, Fault, Job, Outcome
+from aioloader._seeds import derive
+from aioloader._stats.meters import Meters
+from aioloader._tuning.policies import backoff
+
+_OVERFULL = 1.75
+"""Past this many times the limit, a sample that can be fetched again is let go of."""
+
+
+class Scheduler:
+    """`with scheduler:` holds the lock, and on leaving wakes whoever has something to do."""
+
+    def __init__(
+        self,
+        segments: Sequence[Lookahead],
+        queues: Sequence[StageQueue],
+        policy: ErrorPolicy,
+        meters: Meters,
+        wake_consumer: Callable[[], None],
+        clock: Callable[[], float] = perf_counter,
+    ) -> None:
+        self.lock: Any = threading.RLock()  # not to re-enter, but because it knows its owner
+        self.segments, self.queues, self.policy, self.meters = segments, queues, policy, meters
+        self.wake_consumer, self._clock = wake_consumer, clock
+        self.running: dict[Job, None] = {}
+        self.twins: dict[Job, Job] = {}
+        """A hedged job and its copy, both ways."""
+        self.retries: list[tuple[float, int, Job]] = []
+        """A heap by due time."""
+        self.events = 0
+        """Moves whenever the consumer has something new to take."""
+        self.hungry = False
+        """The consumer waits, and nothing is ready for it."""
+        self.waiting_since: float | None = None
+        self.size = 0.0
+        """Bytes in all the segments' blocks."""
+        self.stopped = False
+        self.fatal: BaseException | None = None
+        self._runners: dict[StageQueue, Runner] = {}
+        self._exclusive = [queue for queue in queues if queue.exclusive]
+        self._deferred: list[Callable[[], object]] = []
+        self._wake_monitor: Callable[[], None] | None = None
+        self._order = itertools.count()
+        self._expected = 0
+        """Samples that running jobs will add."""
+        self._held = 0.0
+        self._starting = 0
+        self._consumer_asleep = False
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        try:
+            self._dispatch()
+        finally:
+            deferred, self._deferred = self._deferred, []
+            self.lock.release()
+        for action in deferred:
+            action()
+
+    def defer(self, action: Callable[[], object] | None) -> None:
+        if action is not None:
+            self._deferred.append(action)
+
+    def attach(self, runner: Runner, queues: Iterable[StageQueue]) -> None:
+        with self:
+            self._runners.update(dict.fromkeys(queues, runner))
+
+    def _dispatch(self) -> None:
+        if self.stopped:
+            self._discard()
+            return
+        if self._consumer_asleep and not self.hungry and self._may_deliver():
+            self._consumer_asleep = False
+            self._deferred.append(self.wake_consumer)
+        for queue, runner in self._runners.items():
+            if queue.jobs and self._may_start(queue):
+                self.defer(runner.wake(queue, None))
+            if queue.pinned and self._has_room(queue):
+                for job in queue.pinned:
+                    self.defer(runner.wake(queue, job.pin))
+
+    # Stopping. These take no lock, or only a free one, so a finaliser may call them.
+
+    def fail(self, error: BaseException) -> None:
+        """End the pass with an error that belongs to no batch."""
+        self.fatal = self.fatal or error
+        self.wake_consumer()
+
+    def stop(self) -> None:
+        self.stopped = True
+        if not self.lock._is_owned() and self.lock.acquire(blocking=False):
+            try:
+                self._discard()
+            finally:
+                self.lock.release()
+        self.wake_consumer()
+
+    def recover(self) -> None:
+        """Called by the consumer after an exception. Ctrl-C can land where no `finally` runs."""
+        while self.lock._is_owned():
+            self.lock.release()
+
+    def _discard(self) -> None:
+        """Let go of every block, and break the cycles that hold the dataset."""
+        self._wake_monitor, self._runners = None, {}
+        parts: list[Any] = [self.running, self.twins, self.retries, *self.segments, *self.queues]
+        for part in parts:
+            part.clear()
+        self.meters.empty_buffer()
+
+    # The consumer's side
+
+    def add(self, block: Block, resize: bool = False) -> None:
+        jobs = self._first_jobs(block, block.slots) if block.error is None else []
+        with self:
+            self.segments[block.segment].add(block, resize)
+            self.size += block.size
+            if block.size:
+                self.segments[block.segment].note_size(block.size / len(block.slots))
+            for job in jobs:
+                job.queue.put(job)
+            if not jobs:
+                self._put(self._move_on(block))
+
+    def _first_jobs(self, block: Block, slots: Sequence[int]) -> list[Job]:
+        if not block.steps or not (slots or block.steps[0].whole):
+            return []
+        step = block.steps[0]
+        places = step.queues_for(block, slots).items()
+        return [Job(block, 0, step, part, queue) for queue, part in places]
+
+    def take(self, segment: int) -> Block | None:
+        """The segment's next block, if there is one yet. A batch is released at once."""
+        with self:
+            lookahead = self.segments[segment]
+            block = lookahead.next_block()
+            if block is None or (block.collate is not None and not self._may_deliver()):
+                return None
+            if block.collate is None:
+                lookahead.bring_forward(block)
+            else:
+                self._release(block)
+                self.meters.note_taken(block.size)
+                self._end_wait()
+                for earlier in self.segments[:-1]:
+                    earlier.note_batch(first=not self.meters.batches)
+            return block
+
+    def release(self, block: Block, held: float) -> None:
+        """Its samples have all gone on to later stages, whose windows now hold `held` bytes."""
+        with self:
+            if not self.stopped:
+                self._held = held
+                self._release(block)
+
+    def _release(self, block: Block) -> None:
+        self.segments[block.segment].remove(block)
+        self.size -= block.size
+        block.release()
+
+    def resume(self, job: Job, taken: float) -> None:
+        """Go on with a parked slot, of whose outputs `taken` bytes have left."""
+        with self:
+            job.block.grow(-taken)
+            self.size -= 0 if job.block.released else taken
+            job.queue.put(job)
+
+    def begin_wait(self) -> None:
+        if self.waiting_since is None:
+            self.waiting_since = self._clock()
+
+    def sleep(self, events: int) -> None:
+        """The consumer found nothing, having begun to look at `events`. Wake it for any news."""
+        with self:
+            self.begin_wait()
+            self.hungry = events == self.events and self.segments[-1].next_block() is None
+            self._consumer_asleep = True
+            self._rouse_monitor()
+
+    def end_wait(self) -> None:
+        with self:
+            self._end_wait()
+
+    def _end_wait(self) -> None:
+        self.hungry = self._consumer_asleep = False
+        if self.waiting_since is not None:
+            self.meters.note_wait(self.waiting_since, self._clock())
+            self.waiting_since = None
+
+    def waited(self, now: float) -> float:
+        """Seconds that the consumer has waited in all, a wait in progress included."""
+        return self.meters.waited + now - (self.waiting_since or now)
+
+    def _may_deliver(self) -> bool:
+        return not self._starting and not (
+            self._exclusive and any(q.running for q in self._exclusive)
+        )
+
+    def count_starting(self, change: int) -> None:
+        """Workers whose `worker_init_fn` must finish before anything is delivered."""
+        self._starting += change
+
+    # The workers' side
+
+    def exchange(
+        self,
+        worker: Worker,
+        job: Job | None = None,
+        outcome: Outcome | None = None,
+        cpu: float = 0.0,
+    ) -> Job | None:
+        """Hand in the outcome of `worker`'s job, if it had one, and give it the next."""
+        now, error = self._clock(), None if outcome is None else outcome.error
+        caught = error is not None and self.policy.catches(error)
+        with self:
+            if self.stopped:
+                return None
+            following = None
+            if outcome is not None and job in self.running:
+                assert job is not None
+                following = self._finish(job, outcome, caught, now, cpu)
+            if job and following and not worker.retired and worker.collates(following.block):
+                following = following.moved_to(job.queue)
+            else:
+                self._put(following)
+                if worker.retired:
+                    return None
+                following = self._next_for(worker, now)
+            worker.set_idle(following is None)
+            if following is not None:
+                following.begin(worker, self._clock())
+                following.queue.count_running(1)
+                self._expected += self._samples_of(following)
+                self.running[following] = None
+                self._rouse_monitor()
+            return following
+
+    def _next_for(self, worker: Worker, now: float) -> Job | None:
+        for queue in worker.queues:
+            if queue.pinned and self._has_room(queue) and (job := queue.take_pinned(worker)):
+                return job
+            if queue.jobs and not worker.committed and self._may_start(queue):
+                return queue.take(now)
+        return None
+
+    def _has_room(self, queue: StageQueue) -> bool:
+        return queue.running < queue.limit and (self.hungry or not queue.gated)
+
+    def _may_start(self, queue: StageQueue) -> bool:
+        if queue.running + len(queue.pinned) >= queue.limit or (queue.gated and not self.hungry):
+            return False
+        job = queue.peek()
+        if job is None or (queue.pacer is not None and self._clock() < queue.pacer.due):
+            return False
+        block = job.block
+        sample_bytes = self.segments[block.segment].sample_bytes or 0.0
+        fits = self.size + self._expected * sample_bytes < self.meters.buffer_limit
+        return fits or job.step is block.collate or self._is_needed(block)
+
+    def _is_needed(self, block: Block) -> bool:
+        """Whether the consumer cannot go on without `block`."""
+        return block.released or self.segments[block.segment].blocks[0] is block
+
+    def _samples_of(self, job: Job) -> int:
+        return 0 if job.step is job.block.collate else len(job.slots)
+
+    def _end(self, job: Job) -> None:
+        del self.running[job]
+        job.queue.count_running(-1)
+        self._expected -= self._samples_of(job)
+
+    def _put(self, job: Job | None) -> None:
+        if job is not None:
+            job.queue.put(job)
+
+    def _finish(
+        self, job: Job, outcome: Outcome, caught: bool, now: float, cpu: float
+    ) -> Job | None:
+        """Return the block's collate job, if that has become due."""
+        self._end(job)
+        block, before = job.block, job.block.size
+        if outcome.read is not None:
+            block.was_read(outcome.read, now)
+        self._measure(job, outcome, now, cpu)
+        if outcome.fatal and outcome.error is not None:
+            self.fatal = self.fatal or outcome.error
+            self.defer(self.wake_consumer)
+            return None
+        if self.twins and (twin := self.twins.pop(job, None)):
+            del self.twins[twin]
+            if outcome.error is not None:
+                return None  # the other copy may yet succeed
+            self.give_up(twin, stuck=False)
+        if block.ready:
+            return None
+        self._settle(job, outcome, caught)
+        if not block.released:
+            self.size += block.size - before
+        if (job.step.streams or outcome.read or outcome.error is not None) and block.streaming:
+            self._announce(block)
+        collated = job.step is block.collate and outcome.error is None
+        return self._move_on(block, collated)
+
+    def _measure(self, job: Job, outcome: Outcome, now: float, cpu: float) -> None:
+        block, step, queue, seconds = job.block, job.step, job.queue, now - job.began
+        unfinished = outcome.error is not None or outcome.parked
+        samples = (len(block.indices) if step.whole else len(outcome.values) + unfinished) or 1
+        queue.record(job, outcome, seconds, cpu, samples)
+        if outcome.size:
+            self.segments[block.segment].note_size(outcome.size / samples)
+        meters = self.meters
+        if step is block.collate and not step.fetches:
+            meters.note_job(
+                step.names, (), 1, seconds, 1 if queue.venue is Venue.LOOP else queue.limit
+            )
+        else:
+            counted = samples - outcome.parked
+            meters.note_job(step.names, outcome.shares, counted, seconds, queue.limit)
+        if seconds > meters.slow_from and not step.whole:
+            for took, slot in [(seconds, job.slots[0])] if len(job.slots) == 1 else outcome.slow:
+                meters.note_slow(took, block.positions[slot], block.indices[slot])
+        if meters.spans is not None and job.worker is not None:
+            slots = range(len(block.indices)) if step.whole else job.slots[:samples]
+            indices = [block.indices[slot] for slot in slots]
+            meters.note_span(step.names, outcome.shares, job.worker.name, job.began, now, indices)
+
+    def _settle(self, job: Job, outcome: Outcome, caught: bool) -> None:
+        block, step, error = job.block, job.step, outcome.error
+        if step.whole:
+            if error is not None:
+                self._fail(job, block.slots, outcome, caught)
+            elif step is block.collate:
+                block.collated(outcome.values, outcome.size)
+            elif not self._let_go(job, block.slots, outcome.size):
+                block.store(job.at, block.slots, outcome.values, outcome.size)
+            return
+        count = len(outcome.values)
+        done = job.slots[:count]
+        if count and not self._let_go(job, done, outcome.size):
+            block.store(job.at, done, outcome.values, outcome.size)
+        elif not count:
+            block.grow(outcome.size)
+        if error is not None:
+            self._fail(job, job.slots[count : count + 1], outcome, caught)
+        elif outcome.parked and job.worker is not None:
+            slot = job.slots[count]
+            block.outputs[slot].park(job.again([slot], job.attempt, job.worker.name))
+        if (count := count + (error is not None or outcome.parked)) < len(job.slots):
+            job.queue.put(job.again(job.slots[count:], job.attempt), urgent=True)
+
+    def _let_go(self, job: Job, slots: Sequence[int], size: float) -> bool:
+        """Samples that were fetched while their like were small may not fit once they land."""
+        block, total, limit = job.block, self.size + size, self.meters.buffer_limit
+        if total <= limit or total + self._held <= _OVERFULL * limit:
+            return False
+        if not block.repeatable or job.step.streams or self._is_needed(block):
+            return False
+        self._restart(job, slots)
+        return True
+
+    def _restart(self, job: Job, slots: Sequence[int]) -> None:
+        job.block.restart(job.at, slots)
+        self.defer(functools.partial(self._queue_again, job.block, slots))
+
+    def _queue_again(self, block: Block, slots: Sequence[int], attempt: int = 0) -> None:
+        jobs = self._first_jobs(block, slots)
+        with self:
+            for job in jobs:
+                job.queue.put(job.again(job.slots, attempt), urgent=True)
+
+    def _fail(self, job: Job, slots: Sequence[int], outcome: Outcome, caught: bool) -> None:
+        assert outcome.error is not None
+        block, step = job.block, job.step
+        slot = 0 if step.whole else slots[0]
+        action = self.policy.decide(job, slot, caught)
+        if action is Action.RETRY:
+            self._retry(job.again(slots, job.attempt + 1))
+            return
+        if action is Action.DIVIDE:
+            block.fall_back()  # the retries are spent, so each sample gets one attempt
+            self.defer(functools.partial(self._queue_again, block, slots, job.attempt))
+            return
+        indices = [block.indices[slot] for slot in slots]
+        if outcome.read is not None:
+            indices = [outcome.read.mark.items]
+        stage, reader = outcome.stage or step.name, block.reader if block.read_at else None
+        again = 0 if step.whole else len(block.faults.get(slot, ()))
+        fault = Fault(outcome.error, action, stage, indices, step.whole, reader, again)
+        if action is Action.RAISE and (step.whole or block.collate is not None):
+            block.fail(fault, slot)
+            return
+        block.record(slot, fault)
+        if action is Action.REPLACE:
+            block.substitute(slot, self.policy.substitute(block, slot))
+            block.fall_back()
+            self._restart(job, [slot])
+        else:
+            block.leave_out(job.at, slot)
+
+    def _retry(self, job: Job) -> None:
+        now = self._clock()
+        jitter = derive(job.block.number, int(now * 1e9)) / 2**63
+        heapq.heappush(self.retries, (now + backoff(job.attempt, jitter), next(self._order), job))
+        self.meters.note_retry()
+        if job.queue.tally is not None:
+            job.queue.tally.add_retry()
+
+    def _move_on(self, block: Block, collated: bool = False) -> Job | None:
+        """Queue what has become due. Return the collate job instead, if that has."""
+        if block.has_waiting:
+            for job in block.due():
+                job.queue.put(job)
+        if block.error is not None:
+            if block.failed:
+                self._set_ready(block)
+        elif block.complete:
+            if collated or (step := block.collate) is None or block.is_empty:
+                self._set_ready(block)
+            else:
+                return Job(block, len(block.steps), step, block.slots, step.queue)
+        return None
+
+    def _set_ready(self, block: Block) -> None:
+        block.set_ready()
+        if block.collate is not None:
+            self.meters.note_ready(block.size)
+        self._announce(block)
+
+    def _announce(self, block: Block) -> None:
+        if block.released or self.segments[block.segment].next_block() is block:
+            self.events += 1
+            self.hungry = False
+
+    # The monitor's side, under the lock
+
+    def release_retries(self, now: float) -> None:
+        while self.retries and self.retries[0][0] <= now:
+            job = heapq.heappop(self.retries)[2]
+            job.queue.put(job, urgent=True)
+
+    def hedge(self, job: Job) -> Job:
+        """Queue a copy of `job`, in place of any that it has."""
+        if (slow := self.twins.pop(job, None)) is not None:
+            del self.twins[slow]
+            self.give_up(slow, stuck=False)
+        copy = job.again(job.slots, job.attempt)
+        self.twins.update({job: copy, copy: job})
+        job.queue.put(copy, urgent=True)
+        self.meters.note_hedge()
+        return copy
+
+    def time_out(self, job: Job, error: BaseException, caught: bool) -> None:
+        if job in self.running and job.worker is not None:
+            self.defer(job.worker.give_up(stuck=True))
+            self._put(self._finish(job, Outcome((), error=error), caught, self._clock(), 0.0))
+
+    def give_up(self, job: Job, stuck: bool) -> None:
+        if job.worker is None:
+            job.queue.withdraw(job)
+        elif job in self.running:
+            self.defer(job.worker.give_up(stuck))
+            self._end(job)
+
+    def wake_when_busy(self, wake_monitor: Callable[[], None]) -> None:
+        self._wake_monitor = wake_monitor
+
+    def _rouse_monitor(self) -> None:
+        if self._wake_monitor is not None:
+            self._deferred.append(self._wake_monitor)
+            self._wake_monitor = None

@@ -1,0 +1,97 @@
+"""Names the samples that stages hold back, so that a checkpoint can have them read again.
+
+A sample's key is the `Origin` of what the source gave, or a tuple of keys and numbers that a stage
+made from it. Each sample carries a trail: the state of every stage just after it passed. A trail
+is `(earlier trail, snapshot)`, and ends in a `Start`. A snapshot is nested tuples of keys and
+numbers, or a function that gives them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from aioloader._plan.cursor import Progress, Snapshot, SourceProgress
+
+
+class Lot(NamedTuple):
+    """Samples that the source read together."""
+
+    positions: Sequence[int]
+    indices: Sequence[Any]
+    read_at: float = 0.0
+    whole: object = False
+    """True, by the time of a save, if a sample depends on the others and must be read with them."""
+    reader: int | None = None
+    snapshot: Snapshot | None = None
+    """Where a stream must start to give these again."""
+
+
+class Origin(int):
+    """A sample's position in the pass, which also knows how to get the sample again."""
+
+    lot: Lot
+    index: Any
+
+    def __new__(cls, lot: Lot, slot: int) -> "Origin":
+        self = int.__new__(cls, lot.positions[slot])
+        self.lot, self.index = lot, lot.indices[slot]
+        return self
+
+
+class Start(NamedTuple):
+    """`source` counts `origins` as read, and the stages have had the first `taken` of them."""
+
+    source: SourceProgress
+    origins: Sequence[Origin]
+    taken: int
+
+
+class Held(NamedTuple):
+    """A trail as it is stored, with each `Origin` as a plain number."""
+
+    snapshots: tuple[Any, ...]
+    pending: tuple[int, ...]
+    """Read by the source, and not yet given to the stages."""
+    lots: tuple[Lot, ...]
+    """The indices behind the positions of a map-style dataset."""
+
+
+def start_of(trail: Any) -> Start:
+    while not isinstance(trail, Start):
+        trail = trail[0]
+    return trail
+
+
+def settled(progress: Progress) -> Progress:
+    """Turn the trail in `progress` into a `Held`, and wind streams back to what it needs."""
+    trail = progress.held
+    if trail is None or isinstance(trail, Held):
+        return progress
+    origins: list[Origin] = []
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Origin):
+            origins.append(value)
+        return tuple(map(plain, value)) if isinstance(value, tuple | list) else int(value)
+
+    snapshots = []
+    while not isinstance(trail, Start):
+        trail, snapshot = trail
+        snapshots.append(plain(snapshot() if callable(snapshot) else snapshot))
+    pending = plain(trail.origins[trail.taken :])
+    source = trail.source
+    held = Held(tuple(reversed(snapshots)), pending, () if source.streams else _lots(origins))
+    return progress._replace(source=_wound_back(source, origins), held=held)
+
+
+def _lots(origins: list[Origin]) -> tuple[Lot, ...]:
+    loose = {int(origin): origin.index for origin in sorted(origins) if not origin.lot.whole}
+    whole = {origin.lot.positions[0]: origin.lot for origin in origins if origin.lot.whole}
+    return Lot(list(loose), list(loose.values())), *whole.values()
+
+
+def _wound_back(source: SourceProgress, origins: list[Origin]) -> SourceProgress:
+    streams = list(source.streams)
+    for origin in sorted(origins, reverse=True):  # so that each reader's earliest comes last
+        if (reader := origin.lot.reader) is not None:
+            streams[reader] = streams[reader]._replace(snapshot=origin.lot.snapshot)
+    return source._replace(streams=tuple(streams))

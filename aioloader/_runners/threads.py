@@ -1,0 +1,213 @@
+"""Runs jobs on worker threads: starting, waking and replacing them."""
+
+import contextlib
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+from queue import SimpleQueue
+from time import thread_time
+from typing import Any, NamedTuple
+
+from aioloader._engine.protocols import Worker
+from aioloader._engine.queue import StageQueue
+from aioloader._engine.scheduler import Scheduler
+from aioloader._errors import annotated
+from aioloader._isolation import thread_state, torch_draws
+from aioloader._isolation.rng_context import RNG_CONTEXT
+from aioloader._isolation.worker_state import Isolation, WorkerState
+from aioloader._runners.inline import perform
+from aioloader._runners.pool import PoolThread, Thread, ThreadPool
+from aioloader._tuning import host
+
+MOST_ABANDONED = 64
+
+
+class Staffing(NamedTuple):
+    """What each worker of a pass starts with."""
+
+    isolation: Isolation
+    size: int
+    """The most workers there may be."""
+    seed: int
+    dataset_epoch: int | None
+
+
+class ThreadWorker(Worker):
+    def __init__(
+        self, runner: "ThreadRunner", scheduler: Scheduler, id: int, queues: Sequence[StageQueue]
+    ) -> None:
+        super().__init__(f"worker {id}", queues)
+        self.id = id
+        self.thread: Thread | None = None
+        self.busy = False
+        self._runner: ThreadRunner = weakref.proxy(runner)
+        self._scheduler = scheduler
+        self._bell: SimpleQueue[None] = SimpleQueue()
+
+    @property
+    def stopping(self) -> bool:
+        return self._scheduler.stopped
+
+    def wake(self) -> None:
+        self._bell.put(None)
+
+    def retire(self) -> None:
+        self.retired = True
+
+    def set_idle(self, idle: bool) -> None:
+        self.busy = not idle
+        self._runner.note_idle(self, idle)
+
+    def give_up(self, stuck: bool) -> Callable[[], object] | None:
+        return self._runner.replace(self, stuck)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self.thread.ident or 0) if self.thread else None
+        return "".join(traceback.format_stack(frame)) if frame else ""
+
+    def wait(self, future: Future[Any]) -> Any:
+        future.add_done_callback(lambda _: self.wake())
+        while not future.done():
+            if self.stopping:
+                future.cancel()
+                raise CancelledError
+            self._bell.get()
+        return future.result()
+
+    def work(self, staffing: Staffing, gates_delivery: bool, host_thread: PoolThread) -> None:
+        """What the thread does in this pass."""
+        self.thread, self.clock = host_thread.thread, host.thread_clock()
+        scheduler, routed = self._scheduler, staffing.isolation.options.isolate_rng
+        with torch_draws.switched_on(routed), thread_state.single_threaded():
+            try:
+                if not scheduler.stopped:
+                    self._equip(staffing, host_thread)
+            except BaseException as error:
+                where = f"while starting worker {self.id} (worker_init_fn)"
+                scheduler.fail(annotated(error, where))
+                return
+            try:
+                if gates_delivery:
+                    with scheduler:
+                        scheduler.count_starting(-1)
+                self._serve()
+            except BaseException as error:
+                scheduler.fail(error)
+            finally:
+                while self.open and scheduler.stopped:
+                    with contextlib.suppress(Exception):
+                        self.open.pop().close()
+                RNG_CONTEXT.set(None)
+
+    def _equip(self, staffing: Staffing, host_thread: PoolThread) -> None:
+        if host_thread.state is None:
+            # Kept first, so that it is disposed of whatever happens next.
+            state = host_thread.keep(WorkerState(staffing.isolation))
+            state.become_worker(self.id, staffing.size, staffing.seed, staffing.dataset_epoch)
+        self.state = host_thread.state
+        self.state.follow_epoch(staffing.dataset_epoch)
+
+    def _serve(self) -> None:
+        scheduler = self._scheduler
+        while not (scheduler.stopped or self.retired):
+            job = scheduler.exchange(self)
+            while job is not None:
+                cpu = thread_time()
+                job = scheduler.exchange(self, job, perform(job, self), thread_time() - cpu)
+            self.busy = False
+            if not (scheduler.stopped or self.retired):
+                self._bell.get()
+
+
+class ThreadRunner:
+    """Its methods run under the scheduler's lock, except `stop` and those that they return."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        queues: Sequence[StageQueue],
+        pool: ThreadPool,
+        staffing: Staffing,
+    ) -> None:
+        self._scheduler, self._queues, self._pool = scheduler, queues, pool
+        self._staffing = staffing
+        self.reserved = len({queue.owner for queue in queues} - {None})
+        """Workers below this id each have a queue that no other may serve."""
+        self.workers: dict[int, ThreadWorker] = {}
+        self._idle: dict[ThreadWorker, None] = {}
+        self._woken: set[ThreadWorker] = set()
+
+    def start(self, count: int) -> None:
+        gates_delivery = self._staffing.isolation.options.worker_init_fn is not None
+        for id in range(count):
+            self._scheduler.count_starting(gates_delivery)
+            self._scheduler.defer(self._hire(id, gates_delivery))
+
+    def _queues_of(self, id: int) -> Sequence[StageQueue]:
+        queues = [queue for queue in self._queues if queue.owner in (None, id)]
+        if id < self.reserved < self._staffing.size:
+            return [queue for queue in queues if queue.owner == id]  # others do the rest
+        return queues
+
+    def _hire(self, id: int, gates_delivery: bool = False) -> Callable[[], None]:
+        worker = self.workers[id] = ThreadWorker(self, self._scheduler, id, self._queues_of(id))
+        self._woken.add(worker)
+        work = functools.partial(worker.work, self._staffing, gates_delivery)
+        return functools.partial(self._begin, id, work)
+
+    def _begin(self, id: int, work: Callable[[PoolThread], None]) -> None:
+        try:
+            self._pool.assign(id, work)
+        except RuntimeError as error:
+            error.add_note("aioloader: could not start a worker; try a small num_workers")
+            self._scheduler.fail(error)
+
+    def note_idle(self, worker: ThreadWorker, idle: bool) -> None:
+        self._woken.discard(worker)
+        self._idle.pop(worker, None)
+        if idle:
+            self._idle[worker] = None
+
+    def wake(self, queue: StageQueue, name: str | None) -> Callable[[], object] | None:
+        """Wake one thread at a time. It wakes the next, if there is still a job to start."""
+        for worker in self._woken if name is None else ():
+            if queue in worker.queues:
+                return None
+        for worker in reversed(self._idle):  # the most recently used, so that few stay warm
+            if queue in worker.queues and name in (None, worker.name):
+                del self._idle[worker]
+                self._woken.add(worker)
+                worker.wake()
+                return None
+        id = len(self.workers)
+        if name is None and id < self._staffing.size and queue in self._queues_of(id):
+            return self._hire(id)
+        return None
+
+    def replace(self, worker: ThreadWorker, stuck: bool) -> Callable[[], object] | None:
+        """A thread cannot be stopped. It is left to finish, and its copies are never used again."""
+        full = self._pool.abandoned() >= MOST_ABANDONED
+        if not stuck and (len(self.workers) < self._staffing.size or full):
+            return None  # it only lost a race, and there is room for another thread meanwhile
+        if full:
+            return functools.partial(self._refuse, worker)
+        worker.retire()
+        self._pool.abandon(worker.id)
+        self._scheduler.meters.note_abandoned()
+        return self._hire(worker.id)
+
+    def _refuse(self, worker: ThreadWorker) -> None:
+        self._scheduler.fail(
+            RuntimeError(
+                f"{MOST_ABANDONED} threads are stuck in reads that passed sample_timeout, "
+                "and no more are replaced. Give the dataset's client a timeout of its own, or "
+                f"make __getitem__ async so it can be cancelled. The latest:\n{worker.stack()}"
+            )
+        )
+
+    def stop(self) -> None:
+        for worker in self.workers.copy().values():
+            worker.wake()

@@ -1,0 +1,167 @@
+"""The steps that read a map-style dataset."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from aioloader._batching import collate
+from aioloader._engine.protocols import Step, Worker
+from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.work import Block, Job, Outcome
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._options import Options
+from aioloader._plan import own_state
+from aioloader._seeds import derive
+from aioloader._shape import awaits
+from aioloader._sizes import size_of, size_of_all
+from aioloader._stages.map import refuse_coroutines, run_each
+
+
+class _Fetch(Step):
+    fetches = True
+
+    def __init__(
+        self, dataset: Any, options: Options, queues: Sequence[StageQueue], key: int, name: str
+    ) -> None:
+        """`queues` has one for each reader, or one for each kind of part that `dataset` has."""
+        super().__init__(("fetch",), queues[0])
+        self._dataset, self._options, self._queues = dataset, options, queues
+        self._key, self.retries = derive(key, name), options.retries
+        self._restored: set[int] = set()
+
+    def queues_for(self, block: Block, slots: Sequence[int]) -> Mapping[StageQueue, Sequence[int]]:
+        if block.reader is not None or len(self._queues) == 1:
+            return {self._queues[block.reader or 0]: slots}
+        by_kind = {queue.venue is Venue.LOOP: queue for queue in self._queues}
+        places: dict[StageQueue, list[int]] = {}
+        for slot in slots:
+            places.setdefault(by_kind[awaits(self._dataset, block.indices[slot])], []).append(slot)
+        return places
+
+    def run(self, job: Job, worker: Worker) -> Outcome:
+        block, dataset = job.block, worker.state.dataset
+        if block.reader is None:
+            return self._fetch(job, worker)
+        # Reading may change this dataset's state, so each reader's is kept with its blocks.
+        routed = self._options.isolate_rng
+        if block.mark.restore is not None and block.reader not in self._restored:
+            self._restored.add(block.reader)
+            own_state.load_at_rest(dataset, block.mark.restore, routed)
+        outcome = self._fetch(job, worker)
+        last = self.whole or block.slots[-1] in job.slots[: len(outcome.values)]
+        if last or outcome.error is not None:
+            block.mark.states.append(own_state.save_at_rest(dataset, routed))
+        return outcome
+
+    def _fetch(self, job: Job, worker: Worker) -> Outcome:
+        raise NotImplementedError
+
+
+class FetchStep(_Fetch):
+    """A call for each sample. With `batched`, that is `__getitems__` of one index."""
+
+    def __init__(
+        self, dataset: Any, options: Options, queues: Sequence[StageQueue], key: int, batched: bool
+    ) -> None:
+        super().__init__(dataset, options, queues, key, "fetch")
+        self._batched = batched
+
+    def _fetch(self, job: Job, worker: Worker) -> Outcome:
+        block, dataset = job.block, worker.state.dataset
+        if type(dataset) in (list, tuple, range) and len(job.slots) > 1:
+            # None of the user's code runs, so there is nothing to seed or time.
+            with contextlib.suppress(LookupError, TypeError):
+                values = list(itemgetter(*itemgetter(*job.slots)(block.indices))(dataset))
+                return Outcome(values, size_of_all(values, 0.0))
+
+        def one_of_many(index: Any) -> Any:
+            block.mark.drew.append(True)
+            return _only(dataset.__getitems__([index]))
+
+        context = RngContext(self._key, 0, self._options.isolate_rng)
+        # A fetch that was given up on must not write into a delivered batch.
+        last = len(block.steps) == 1 and not self._options.guarded
+        fetch = one_of_many if self._batched else dataset.__getitem__
+        return run_each(job, worker, fetch, block.indices, context, last)
+
+    async def run_async(self, job: Job, worker: Worker) -> Outcome:
+        block, slot = job.block, job.slots[0]
+        RNG_CONTEXT.set(RngContext(self._key, block.positions[slot], self._options.isolate_rng))
+        if self._batched:
+            block.mark.drew.append(True)
+            value = _only(await self._dataset.__getitems__([block.indices[slot]]))
+        else:
+            value = await self._dataset[block.indices[slot]]
+        return Outcome([value], size_of(value))
+
+
+class FetchBlockStep(_Fetch):
+    """One `__getitems__` call."""
+
+    whole = True
+
+    def __init__(
+        self, dataset: Any, options: Options, queues: Sequence[StageQueue], key: int
+    ) -> None:
+        super().__init__(dataset, options, queues, key, "batch")
+
+    def _enter(self, block: Block) -> RngContext:
+        position = block.positions[0] if block.positions else -1
+        RNG_CONTEXT.set(context := RngContext(self._key, position, self._options.isolate_rng))
+        return context
+
+    def _fetch(self, job: Job, worker: Worker) -> Outcome:
+        context, began = self._enter(job.block), perf_counter()
+        samples = worker.state.dataset.__getitems__(list(job.block.indices))
+        return _split(samples, job.block, context, perf_counter() - began)
+
+    async def run_async(self, job: Job, worker: Worker) -> Outcome:
+        context = self._enter(job.block)
+        samples = await self._dataset.__getitems__(list(job.block.indices))
+        return _split(samples, job.block, context, 0.0)
+
+
+class GatherStep(Step):
+    """Fetches and collates at once, from a `TensorDataset`."""
+
+    whole = fetches = True
+
+    def __init__(self, queue: StageQueue, collating: collate.CollateStep) -> None:
+        super().__init__(("fetch",), queue)
+        self._collating = collating
+
+    def run(self, job: Job, worker: Worker) -> Outcome:
+        batch = collate.gather(worker.state.dataset, job.block.indices, self._collating.buffers)
+        return self._collating.finish(batch)
+
+
+def _split(samples: Any, block: Block, context: RngContext, seconds: float) -> Outcome:
+    if type(samples) is CoroutineType:
+        refuse_coroutines([samples])
+    if context.made:
+        block.mark.drew.append(True)
+    listed = isinstance(samples, list | tuple)
+    if len(block.steps) == 1 and block.collate is not None:  # it may be a batch already
+        if listed and samples and type(samples[0]) is CoroutineType:
+            refuse_coroutines(samples)
+        return Outcome(samples, size_of_all(samples, seconds) if listed else size_of(samples))
+    if not listed or len(samples) != len(block.indices):
+        raise TypeError(
+            "transform= works on samples, so __getitems__ must return a list with one for each "
+            f"index; for {len(block.indices)} indices it returned {samples!r:.80}"
+        )
+    wanted = set(block.slots)
+    values = [sample if slot in wanted else None for slot, sample in enumerate(samples)]
+    return Outcome(values, size_of_all(values, seconds))
+
+
+def _only(samples: Any) -> Any:
+    if not isinstance(samples, list | tuple) or len(samples) != 1:
+        raise TypeError(
+            "on_error needs __getitems__ to return a list with one sample for each index; "
+            f"for one index it returned {samples!r:.80}"
+        )
+    return samples[0]

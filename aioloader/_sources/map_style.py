@@ -1,0 +1,147 @@
+"""A map-style dataset as a source: plans blocks of indices, and counts those that have gone on."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aioloader._engine.protocols import Item, Restored, Signal
+from aioloader._engine.work import Action, Block, Fault, Route
+from aioloader._plan.batches import plan_batches
+from aioloader._plan.cursor import Mark, SourceProgress
+from aioloader._plan.fitting import readers_differ
+from aioloader._plan.held import Held, Lot, Origin, Start
+from aioloader._plan.orders import Units
+from aioloader._plan.sampling import Sampling
+
+
+@dataclass(slots=True)
+class Plan:
+    """A block's mark."""
+
+    indices: Sequence[Any]
+    """Before any substitute."""
+    covers: Mark | None = None
+    """`None` for a block that is read again after a resume."""
+    wanted: bool = False
+    """Later stages had held its samples."""
+    restore: Any = None
+    """A state for its reader's dataset to take up first."""
+    states: list[Any] = field(default_factory=list)
+    """That dataset's state after the block, once it is read."""
+    drew: list[bool] = field(default_factory=list)
+    """Not empty if the draws depend on which samples were fetched together."""
+
+
+class MapSource:
+    def __init__(
+        self,
+        units: Units,
+        sampling: Sampling,
+        route: Route,
+        *,
+        readers: int,
+        restoring: bool,
+        replaces: bool,
+        wanted: set[Any],
+    ) -> None:
+        """With `readers`, blocks are dealt to that many in turn, and their states are kept."""
+        cursor = units.cursor
+        self._units, self._sampling, self._route, self._readers = units, sampling, route, readers
+        self._progress, self._wanted = cursor.progress.source, wanted
+        self._held: Held | None = cursor.progress.held
+        self._needs_neighbours = replaces and not units.substitutes
+        copies = self._progress.copies
+        if copies and readers != len(copies):
+            raise ValueError(readers_differ(len(copies), readers or 1))
+        self._restore = copies if restoring and copies else (None,) * readers
+        if readers and not copies:
+            self._progress = self._progress._replace(copies=(cursor.dataset_state,) * readers)
+        self._numbers = itertools.count()
+        self._rereading = 0
+
+    @property
+    def round_size(self) -> int | None:
+        return self._units.round_size
+
+    def blocks(self) -> Iterator[Block | Signal]:
+        if self._held is not None:
+            yield from self._read_again(self._held)
+        try:
+            for indices, positions, mark, neighbours in plan_batches(self._units, self._sampling):
+                plan, reader = Plan(indices, mark), None
+                if self._readers:
+                    reader = mark.first // self._sampling.block % self._readers
+                    plan = Plan(indices, mark, restore=self._restore[reader])
+                number = next(self._numbers)
+                yield Block(
+                    number,
+                    self._route,
+                    indices,
+                    positions,
+                    plan,
+                    reader=reader,
+                    neighbours=neighbours,
+                )
+        except Exception as error:
+            block = self._empty()
+            block.fail(Fault(error, Action.RAISE, "sampler", ()))
+            yield block
+
+    def _empty(self) -> Block:
+        return Block(next(self._numbers), self._route._replace(steps=()), [], (), Plan(()))
+
+    def _read_again(self, held: Held) -> Iterator[Block | Signal]:
+        """First what later stages held, and then the rest of the block that they were taking."""
+        for positions, wanted in ((self._wanted, True), (set(held.pending), False)):
+            blocks = list(self._blocks_with(held.lots, positions, wanted))
+            if not (blocks or wanted):
+                blocks = [self._empty()]
+            self._rereading = len(blocks)
+            while blocks:
+                yield blocks.pop(0)
+            while self._rereading:  # so that nothing overtakes them under in_order=False
+                yield Signal.WAIT
+
+    def _blocks_with(self, lots: Sequence[Lot], needed: set[Any], wanted: bool) -> Iterator[Block]:
+        loose, *whole = lots
+        pairs = [
+            pair for pair in zip(loose.positions, loose.indices, strict=True) if pair[0] in needed
+        ]
+        size = self._sampling.block if wanted else len(pairs) or 1
+        parts = (zip(*pairs[at : at + size], strict=True) for at in range(0, len(pairs), size))
+        for positions, indices, *_ in [*parts, *whole]:
+            if only := [slot for slot, position in enumerate(positions) if position in needed]:
+                yield Block(
+                    next(self._numbers),
+                    self._route,
+                    list(indices),
+                    positions,
+                    Plan(indices, wanted=wanted),
+                    reader=0 if self._readers else None,
+                    only=only,
+                    neighbours=indices,
+                )
+
+    def taken(self, block: Block) -> SourceProgress:
+        plan: Plan = block.mark
+        if plan.covers is not None:
+            self._progress = self._progress.after(plan.covers)
+        if block.reader is not None and plan.states:
+            copies = list(self._progress.copies)
+            copies[block.reader] = plan.states[-1]
+            self._progress = self._progress._replace(copies=tuple(copies))
+        return self._progress
+
+    def entries(self, block: Block) -> Iterator[tuple[int, Item | Restored]]:
+        plan: Plan = block.mark
+        progress = self.taken(block)
+        again = plan.covers is None and self._rereading > 0
+        self._rereading -= again
+        lot = Lot(block.positions, plan.indices, whole=self._needs_neighbours or plan.drew)
+        origins = [Origin(lot, slot) for slot in block.slots]
+        if again and not plan.wanted:
+            yield -1, Restored(Start(progress, origins, 0))
+        for taken, (slot, origin) in enumerate(zip(block.slots, origins, strict=True), 1):
+            trail = None if plan.wanted else Start(progress, origins, taken)
+            yield slot, Item(None, origin, origin, origin, 0.0, trail)

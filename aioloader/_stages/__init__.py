@@ -1,0 +1,1 @@
+"""What `transform=` can hold, one kind of stage to a file."""

@@ -1,0 +1,123 @@
+"""`Pack`: joins token sequences and cuts them into blocks of one length."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from aioloader._engine.protocols import Item, Window
+from aioloader._options import check_int
+from aioloader._seeds import derive
+from aioloader._stages.chain import OrderedStage
+
+_LONGEST = 1 << 28
+
+
+@dataclass(frozen=True)
+class Pack(OrderedStage):
+    """A stage that joins documents and cuts them into blocks of exactly `length` tokens.
+
+    It takes 1-D token sequences, or dicts with `"input_ids"`, and gives dicts of `"input_ids"` and
+    `"position_ids"`, both int64 tensors. Positions restart at 0 with each document and each block.
+    Only a pass's last, short block is left out.
+    """
+
+    length: int
+
+    def __post_init__(self) -> None:
+        check_int("Pack's length", self.length, least=1)
+        if self.length > _LONGEST:
+            raise ValueError(f"Pack's length is {self.length:,}, and the limit is {_LONGEST:,}")
+        object.__setattr__(self, "length", int(self.length))
+
+    def open(self, seed: int) -> Window:
+        return _Packer(self.length)
+
+
+class _Packer(Window):
+    """A block's key is the offset into its first document, and then the documents' keys."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._positions = length, np.arange(length, dtype=np.int64)
+        self._documents: deque[Item] = deque()
+        self._offset = self._tokens = 0
+
+    def put(self, item: Item) -> None:
+        if len(tokens := _tokens_of(item.value)):
+            self._documents.append(Item(tokens, *item[1:-1], None))
+            self._tokens += len(tokens)
+
+    def take(self, flush: bool) -> Item | None:
+        if self._tokens - self._offset < self._length:
+            return None
+        block = self._block(self._offset, self._documents)
+        self._offset += self._length
+        while self._documents and len(self._documents[0].value) <= self._offset:
+            used = len(self._documents.popleft().value)
+            self._offset, self._tokens = self._offset - used, self._tokens - used
+        return block
+
+    def _block(self, offset: int, documents: Iterable[Item]) -> Item:
+        used: list[Item] = []
+        pieces, room = [], self._length
+        for document in documents:
+            start = 0 if used else offset
+            pieces.append(document.value[start : start + room])
+            used.append(document)
+            if not (room := room - len(pieces[-1])):
+                break
+        if room:
+            raise RuntimeError(
+                "cannot resume: a document that Pack had used is shorter now. The stages before "
+                "it must give the same outputs for the same input and draws"
+            )
+        positions = np.concatenate([self._positions[: len(piece)] for piece in pieces])
+        value = {
+            "input_ids": torch.from_numpy(np.concatenate(pieces)),
+            "position_ids": torch.from_numpy(positions),
+        }
+        key, first = (offset, *[document.key for document in used]), used[0]
+        position = derive(first.position, "block", offset)
+        return Item(value, key, position, first.origin, 16 * self._length, None)
+
+    def snapshot(self) -> Any:
+        return self._offset, *[document.key for document in self._documents]
+
+    def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
+        return {key for _, *keys in (saved, *wanted) for key in keys}
+
+    def restore(self, saved: Any, wanted: set[Any], found: dict[Any, Item]) -> Iterator[Item]:
+        found = {key: Item(_tokens_of(item.value), *item[1:]) for key, item in found.items()}
+        for offset, *keys in wanted:
+            if all(key in found for key in keys):
+                yield self._block(offset, [found[key] for key in keys])
+        offset, *keys = saved
+        self._offset = offset if keys and keys[0] in found else 0
+        for key in keys:
+            if key in found:
+                self.put(found[key])
+
+
+def _tokens_of(sample: Any) -> NDArray[np.int64]:
+    """A copy, since the sample's own memory may be used again."""
+    if isinstance(sample, Mapping):
+        if "input_ids" not in sample:
+            raise TypeError(f'Pack needs "input_ids" in a dict, and this one has {list(sample)}')
+        sample = sample["input_ids"]
+    if isinstance(sample, str):
+        raise TypeError("Pack needs token ids and was given text; put a tokeniser before it")
+    if isinstance(sample, bytes | bytearray):
+        tokens = np.frombuffer(sample, np.uint8)
+    else:
+        tokens = sample.numpy(force=True) if torch.is_tensor(sample) else np.asarray(sample)
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise TypeError(
+            f"Pack needs a 1-D sequence of integers, not {type(sample).__name__} of shape "
+            f"{tokens.shape} and type {tokens.dtype}. Give it one document at a time; a tokeniser "
+            "adds a batch dimension when it is called with return_tensors="
+        )
+    return tokens.astype(np.int64)

@@ -1,0 +1,1 @@
+"""How wide and how far ahead a pass runs, decided from measurements."""
