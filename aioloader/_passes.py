@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter, thread_time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -24,7 +24,7 @@ from aioloader._engine.protocols import Signal
 from aioloader._errors import warn
 from aioloader._isolation.global_draws import LeakWatch
 from aioloader._plan import libraries, own_state
-from aioloader._plan.cursor import Cursor, Progress
+from aioloader._plan.cursor import Cursor, Progress, SourceProgress
 from aioloader._plan.epochs import Epochs, restore_generators
 from aioloader._plan.orders import Units, open_units, unopened
 from aioloader._stats.bar import Bar
@@ -164,6 +164,7 @@ class Pass:
             self._units,
             self._resumed,
             epochs.loaded,
+            epochs.deferred,
             not epochs.completed,
             epochs.dataset_epoch,
         )
@@ -216,7 +217,7 @@ class Pass:
         if isinstance(batch, Batch):
             return self._accept(run, batch)
         if scheduler.fatal is not None:
-            raise scheduler.fatal
+            raise cast(BaseException, scheduler.take_fatal())
         if self._resources.released or (run.stopped and not self._exhausted):
             self._closed = True
         elif batch is Signal.END or self._exhausted:
@@ -298,8 +299,8 @@ class Pass:
             )
 
     def _commit(self) -> None:
-        if not self._delivered and self.cursor is not None:
-            self._epochs.commit(self.cursor)
+        if not self._delivered and self.cursor is not None and self.run is not None:
+            self._epochs.commit(self.cursor, self.run.in_place)
             self._delivered = True
 
     def _finish(self, run: Run) -> None:
@@ -313,8 +314,10 @@ class Pass:
         spent = self._resumed and not self._delivered
         chosen = epochs.told is not None or self.cursor.sampler_epoch is not None
         if spent:
-            epochs.commit(self.cursor)
-        epochs.finish(self.cursor, handed_back, self._carried() if run.carries else ())
+            epochs.commit(self.cursor, False)
+        epochs.finish(
+            self.cursor, handed_back, _carried(run.pipeline.source.progress) if run.carries else ()
+        )
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
             self.run = self.cursor = self._leaks = None
@@ -323,13 +326,6 @@ class Pass:
         else:
             self._ended = True
             self._close_bar(finished=True)
-
-    def _carried(self) -> tuple[Any, ...]:
-        source = self._progress.source
-        snapshots = [mark.snapshot for mark in source.streams]
-        states = tuple(snapshot.dataset for snapshot in snapshots if snapshot and snapshot.ended)
-        whole = len(states) == len(snapshots) and all(state is not None for state in states)
-        return source.copies or (states if whole else ())
 
     def abort(self) -> None:
         """Stop after an exception on the consumer's thread, which may have come from a signal."""
@@ -348,6 +344,14 @@ class Pass:
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.close(finished)
+
+
+def _carried(source: SourceProgress) -> tuple[Any, ...]:
+    """The states of the readers' copies at the end of a pass."""
+    snapshots = [mark.snapshot for mark in source.streams]
+    states = tuple(snapshot.dataset for snapshot in snapshots if snapshot and snapshot.ended)
+    whole = len(states) == len(snapshots) and all(state is not None for state in states)
+    return source.copies or (states if whole else ())
 
 
 def _global_rank() -> int:

@@ -44,6 +44,8 @@ class Opening(NamedTuple):
     resumed: bool
     loaded: bool
     """The loader has been given a state, for this pass or an earlier one."""
+    deferred: bool
+    """See `Epochs`."""
     probe: bool
     dataset_epoch: int | None
 
@@ -141,6 +143,8 @@ class Assembly:
             routed=options.isolate_rng,
             resumed=opening.resumed,
             loaded=opening.loaded,
+            deferred=opening.deferred,
+            persistent=options.persistent_workers,
             probe=opening.probe and spec.sampling.split and options.isolate_rng,
             snapshot_every=max(1, every // self._readers) if every else 0,
             pacer=self._queues.pacer("fetch", options.rate),

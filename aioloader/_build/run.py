@@ -61,7 +61,9 @@ class Run:
         readers = _count_readers(spec, isolation, opening)
         if spec.shape.stream:
             opening = _with_marks(opening, readers)
-        self.carries = self._lasting and bool(readers) and isolation.copies_dataset
+        self.in_place = bool(spec.shape.awaited) or not isolation.copies_dataset
+        """The dataset itself is read, and not copies of it."""
+        self.carries = self._lasting and bool(readers) and not self.in_place
         """The readers' copies of the dataset go on into the next pass."""
         self._queues = queues = Queues(spec, isolation, self._resources)
         assembly = Assembly(spec, opening, queues, readers, self._resources)

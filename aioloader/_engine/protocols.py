@@ -142,6 +142,9 @@ Entry = Item | Notice | Restored | Signal
 class Source(Protocol):
     """Used on the consumer's thread."""
 
+    progress: SourceProgress
+    """After the blocks that have been `taken`."""
+
     @property
     def round_size(self) -> int | None:
         """The samples in one round of the data, once that is known."""

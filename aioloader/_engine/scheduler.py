@@ -106,6 +106,13 @@ class Scheduler:
         self.fatal = self.fatal or error
         self.wake_consumer()
 
+    def take_fatal(self) -> BaseException | None:
+        """Give up the error, whose traceback will hold the consumer's frames."""
+        error = self.fatal
+        if error is not None:
+            self.fatal = RuntimeError("the pass has failed")
+        return error
+
     def stop(self) -> None:
         self.stopped = True
         if not self.lock._is_owned() and self.lock.acquire(blocking=False):

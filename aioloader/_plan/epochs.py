@@ -9,6 +9,7 @@ from aioloader._options import Options
 from aioloader._plan import checkpoint, libraries, own_state
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, SourceProgress
+from aioloader._plan.held import settled
 from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.sampling import Sampling
@@ -45,6 +46,8 @@ class Epochs:
         """The states that persistent workers' copies had when the last pass ended."""
         self.loaded = False
         """The dataset may have been given a state from the end of an iteration."""
+        self.deferred = False
+        """The dataset will take that state up only when it is next iterated."""
         self.begun = self.completed = False
         """Whether a pass of this loader has delivered a batch, and whether one has ended."""
         self._base_seed: int | None = None
@@ -141,7 +144,8 @@ class Epochs:
         twin._listen(sampling)
         return twin
 
-    def commit(self, cursor: Cursor) -> None:
+    def commit(self, cursor: Cursor, iterated_dataset: bool) -> None:
+        self.deferred &= not iterated_dataset
         self.next, self.told, self.resume, self.current = cursor.epoch + 1, None, None, cursor
         self._apart, self.carried, self.begun = True, (), True  # apart, unless it is finished
 
@@ -200,6 +204,7 @@ class Epochs:
             )
         if unused_batch and cursor.previous is not None:
             cursor = replace(cursor, progress=cursor.previous, reading=True)
+        cursor = replace(cursor, progress=settled(cursor.progress))
         cursor, state = _with_dataset_state(cursor, subject, cursor is self.resume)
         return replace(saved, epoch=cursor.epoch, cursor=cursor, dataset_state=state)
 
@@ -212,7 +217,7 @@ class Epochs:
         try:
             if sampling.stateful is not None and state is not None:
                 own_state.load(sampling.stateful, state)
-            own_state.load_at_rest(dataset, saved.dataset_state, options.isolate_rng)
+            deferred = own_state.load_at_rest(dataset, saved.dataset_state, options.isolate_rng)
         except Exception:
             if sampling.stateful is not None:
                 own_state.load(sampling.stateful, before)
@@ -228,7 +233,7 @@ class Epochs:
         self.next = self._loaded_epoch = saved.epoch
         self.resume, self.current, self.carried, self.loaded = cursor, None, saved.carried, True
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
-        self._sampler_epoch = sampling.told_epoch or 0
+        self._sampler_epoch, self.deferred = sampling.told_epoch or 0, self.deferred or deferred
 
     def __copy__(self) -> "Epochs":
         twin = Epochs()

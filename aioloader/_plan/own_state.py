@@ -43,10 +43,13 @@ def save_at_rest(dataset: Any, routed: bool) -> Any:
         raise
 
 
-def load_at_rest(dataset: Any, state: Any, routed: bool) -> None:
-    """Give back what `save_at_rest` gave. A dataset that has that state is left alone."""
+def load_at_rest(dataset: Any, state: Any, routed: bool) -> bool:
+    """Give back what `save_at_rest` gave, unless the dataset has that state.
+
+    Return whether it has put off taking the state up until it is iterated.
+    """
     if state is None or same(before := save_at_rest(dataset, routed), state):
-        return
+        return False
     if not is_stateful(dataset):
         raise ValueError(
             f"the state holds the dataset's own, and {type(dataset).__name__} has no "
@@ -56,6 +59,7 @@ def load_at_rest(dataset: Any, state: Any, routed: bool) -> None:
     if before is None and is_iterator(dataset):
         run_in(context, begin, dataset)
     run_in(context, load, dataset, state)
+    return not same(save_at_rest(dataset, routed), state)
 
 
 def begin(stream: Any) -> Any:

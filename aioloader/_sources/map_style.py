@@ -48,15 +48,15 @@ class MapSource:
         """With `readers`, blocks are dealt to that many in turn, and their states are kept."""
         cursor = units.cursor
         self._units, self._sampling, self._route, self._readers = units, sampling, route, readers
-        self._progress, self._wanted = cursor.progress.source, wanted
+        self.progress, self._wanted = cursor.progress.source, wanted
         self._held: Held | None = cursor.progress.held
         self._needs_neighbours = replaces and not units.substitutes
-        copies = self._progress.copies
+        copies = self.progress.copies
         if copies and readers != len(copies):
             raise ValueError(readers_differ(len(copies), readers or 1))
         self._restore = copies if restoring and copies else (None,) * readers
         if readers and not copies:
-            self._progress = self._progress._replace(copies=(cursor.dataset_state,) * readers)
+            self.progress = self.progress._replace(copies=(cursor.dataset_state,) * readers)
         self._numbers = itertools.count()
         self._rereading = 0
 
@@ -109,15 +109,16 @@ class MapSource:
             pair for pair in zip(loose.positions, loose.indices, strict=True) if pair[0] in needed
         ]
         size = self._sampling.block if wanted else len(pairs) or 1
-        parts = (zip(*pairs[at : at + size], strict=True) for at in range(0, len(pairs), size))
-        for positions, indices, *_ in [*parts, *whole]:
+        parts = (pairs[at : at + size] for at in range(0, len(pairs), size))
+        regrouped = (Lot([pair[0] for pair in part], [pair[1] for pair in part]) for part in parts)
+        for positions, indices, _, together, *_ in [*regrouped, *whole]:
             if only := [slot for slot, position in enumerate(positions) if position in needed]:
                 yield Block(
                     next(self._numbers),
                     self._route,
                     list(indices),
                     positions,
-                    Plan(indices, wanted=wanted),
+                    Plan(indices, wanted=wanted, drew=[True] if together else []),
                     reader=0 if self._readers else None,
                     only=only,
                     neighbours=indices,
@@ -126,12 +127,12 @@ class MapSource:
     def taken(self, block: Block) -> SourceProgress:
         plan: Plan = block.mark
         if plan.covers is not None:
-            self._progress = self._progress.after(plan.covers)
+            self.progress = self.progress.after(plan.covers)
         if block.reader is not None and plan.states:
-            copies = list(self._progress.copies)
+            copies = list(self.progress.copies)
             copies[block.reader] = plan.states[-1]
-            self._progress = self._progress._replace(copies=tuple(copies))
-        return self._progress
+            self.progress = self.progress._replace(copies=tuple(copies))
+        return self.progress
 
     def entries(self, block: Block) -> Iterator[tuple[int, Item | Restored]]:
         plan: Plan = block.mark

@@ -49,6 +49,8 @@ class Settings(NamedTuple):
     resumed: bool
     loaded: bool
     """The loader has been given a state, for this pass or an earlier one."""
+    deferred: bool
+    persistent: bool
     probe: bool
     snapshot_every: int
     pacer: Pacer | None
@@ -79,7 +81,7 @@ class StreamReader:
         """Items that this rank has had from the stream."""
         self._group: list[Any] = []
         self._kept: dict[int, Any] = {}
-        self._ended = self._may_be_spent = self._saves = False
+        self._ended = self._may_be_spent = self._deferred = self._saves = False
         self._verified = not start.items
         self._snapshot = start.snapshot
         self._digest, self._last = 0, _END
@@ -105,7 +107,8 @@ class StreamReader:
             if request.again is not None:
                 numbers = sorted(request.again)
                 items = [self._kept.pop(number) for number in numbers]
-                return self._outcome(items, numbers, None, 0.0)
+                mark = self._start._replace(snapshot=self._snapshot)
+                return self._outcome(items, numbers, mark, 0.0)
             while self._round < request.round:
                 await self._take(self._count + 1, [])  # it is at its end, but may not know yet
                 self._next_round()
@@ -144,7 +147,12 @@ class StreamReader:
                 "buffer. To resume at once, shuffle with transform=[Shuffle(n)] instead",
                 start.items,
             )
-        if snapshot is None and settings.probe and not start.ended:
+        self._deferred = settings.deferred and snapshot is None
+        if self._snapshot is None and settings.persistent and self._saves:
+            # This copy may have been through other passes, so a replay must start from here.
+            state = own_state.save_at_rest(dataset, settings.routed)
+            self._snapshot = None if state is None else Snapshot(0, state, ended=True)
+        if snapshot is None and settings.probe and not (start.ended or self._deferred):
             await self._probe()
         RNG_CONTEXT.set(self._context)
         self._may_be_spent = settings.loaded and self._keyed is not None
@@ -158,12 +166,16 @@ class StreamReader:
     def _restore(self, snapshot: Snapshot) -> None:
         self._count, self._round, self._digest = snapshot.items, snapshot.round, snapshot.digest
         if snapshot.ended:
-            own_state.load_at_rest(self._dataset, snapshot.dataset, self._settings.routed)
-            self._ended = bool(snapshot.items or self._start.ended or snapshot.round)
+            start, routed = self._start, self._settings.routed
+            self._deferred = own_state.load_at_rest(self._dataset, snapshot.dataset, routed)
+            self._ended = bool(
+                snapshot.items or snapshot.round or (start.ended and not start.items)
+            )
             if not self._ended:  # it is from the end of the pass before
                 if self._worker.state.dataset_epoch is not None:
                     self._dataset.set_epoch(self._worker.state.dataset_epoch)
                 self._hold(own_state.begin(self._dataset))
+                return
         else:
             self._hold(own_state.begin_at(self._dataset, snapshot.dataset, snapshot.iterator))
             self._may_be_spent = False
@@ -208,10 +220,13 @@ class StreamReader:
                     await self._pace(self._settings.pacer)
                 item = await anext(iterator) if self._settings.awaited else next(iterator)
                 self._expected.append(digest(item))
-        with contextlib.suppress(Exception):
-            closer = _Closer(iterator)
-            await closer.aclose() if self._settings.awaited else closer.close()
+        await self._close(iterator)
         copy.dispose()
+
+    async def _close(self, iterator: Any) -> None:
+        closer = _Closer(None if iterator is self._dataset else iterator)
+        with contextlib.suppress(Exception):
+            await closer.aclose() if self._settings.awaited else closer.close()
 
     async def _replay(self, wanted: set[int]) -> None:
         """Read up to the mark, keeping the `wanted` items, and check that they came as before."""
@@ -234,7 +249,9 @@ class StreamReader:
                 await asyncio.sleep(0)
         if start.ended and self._round == start.round:
             with contextlib.suppress(Exception):  # it may have ended by an error
-                await self._take(self._count + 1, [])
+                if not self._ended or replays:
+                    await self._take(self._count + 1, [])
+                    self._snapshot = self._take_snapshot() if self._saves else None
             self._ended = True
         self._verified = True
         last = None if start.last is None or self._last is _END else digest(self._last)
@@ -261,12 +278,13 @@ class StreamReader:
             if pacer is not None:
                 await self._pace(pacer)
             item = await anext(self._iterator, _END) if awaited else next(self._iterator, _END)
+            if self._deferred or (item is _END and self._may_be_spent):
+                # That was the rest of the iteration that its state came from, not a new one.
+                self._deferred = self._may_be_spent = False
+                await self._close(self._iterator)
+                self._begin_again()
+                continue
             if item is _END:
-                if self._may_be_spent:
-                    # A state from the end of an iteration leaves some streams nothing to give.
-                    self._may_be_spent = False
-                    self._begin_again()
-                    continue
                 self._ended = True
                 if not (
                     group and (sampling.pads or (not sampling.even and sampling.rank < len(group)))

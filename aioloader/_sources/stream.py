@@ -46,7 +46,7 @@ class StreamSource:
         wanted: set[Any],
     ) -> None:
         progress = settings.cursor.progress.source
-        self._readers, self._progress, self._route = readers, progress, route
+        self._readers, self.progress, self._route = readers, progress, route
         self._settings, self._seed, self._wanted = settings, seed, wanted
         self._numbers = itertools.count()
         self._planned = [0] * len(readers)
@@ -63,14 +63,14 @@ class StreamSource:
         held: Held | None = self._settings.cursor.progress.held
         if held is not None:
             yield from self._read_again(held)
-        for reader, mark in enumerate(self._progress.streams if held is None else ()):
+        for reader, mark in enumerate(self.progress.streams if held is None else ()):
             if mark.ended and mark.snapshot is not None and mark.snapshot.ended:
                 block = self._block(reader, Request(0, ()))  # for its state to reach the next pass
                 self._again[block.number] = True
                 yield block
-        turn, count, before = self._progress.turn, len(self._readers), None
+        turn, count, before = self.progress.turn, len(self._readers), None
         while True:
-            marks = self._progress.streams
+            marks = self.progress.streams
             order = (number % count for number in range(turn, turn + count))
             live = [n for n in order if not marks[n].ended or marks[n].round < self._round]
             if live:
@@ -117,23 +117,26 @@ class StreamSource:
                 yield Signal.WAIT
 
     def taken(self, block: Block) -> SourceProgress:
-        reader, marks, mark = block.reader or 0, list(self._progress.streams), block.mark
+        reader, marks, mark = block.reader or 0, list(self.progress.streams), block.mark
         self._planned[reader] -= 1
         if self._again.pop(block.number, None) is not None:
-            return self._progress
+            marks[reader] = mark
+            self.progress = self.progress._replace(streams=tuple(marks))
+            return self.progress
         if isinstance(mark, ReaderMark):
             if not marks[reader].ended or mark.round > marks[reader].round:
                 marks[reader] = mark
             self._check_ranks(reader, mark)
-        self._progress = SourceProgress(streams=tuple(marks), turn=(reader + 1) % len(marks))
+        self.progress = SourceProgress(streams=tuple(marks), turn=(reader + 1) % len(marks))
         if not self._compared and all(reader.opening is not None for reader in self._readers):
             self._compared = True
             self._warn_of_repeats()
-        return self._progress
+        return self.progress
 
     def entries(self, block: Block) -> Iterator[tuple[int, Item | Restored]]:
-        snapshot = self._progress.streams[block.reader or 0].snapshot
         wanted = self._again.get(block.number)
+        before = self.progress if wanted is None else self._settings.cursor.progress.source
+        snapshot = before.streams[block.reader or 0].snapshot
         progress = self.taken(block)
         lot = Lot(block.positions, block.indices, block.read_at, False, block.reader, snapshot)
         origins = [Origin(lot, slot) for slot in block.slots]
@@ -157,7 +160,7 @@ class StreamSource:
         first = self._readers[0].opening
         alike = bool(first) and all(reader.opening == first for reader in self._readers)
         silent = not any(reader.asked for reader in self._readers)
-        if alike or (silent and any(mark.items for mark in self._progress.streams)):
+        if alike or (silent and any(mark.items for mark in self.progress.streams)):
             count = len(self._readers)
             warn(
                 f"none of the {count} copies of this iterable dataset seems to take only its own "

@@ -1,22 +1,27 @@
 """Python raises KeyboardInterrupt as a function starts or a C call returns, wherever that is."""
 
 import itertools
+import signal
 import sys
+import threading
 
 import pytest
+import torch
 
-from aioloader import AioLoader
+import aioloader
+from aioloader import AioLoader, Shuffle
 from aioloader._engine import scheduler
-from tests.support import AsyncNumbers, Numbers, flat, loader_threads, wait_until
+from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, loader_threads, wait_until
 
 
-def interrupt_at(moment):
-    """Interrupt this thread at its `moment`-th chance in the scheduler's code."""
+def interrupt_at(moment, where=scheduler.__file__, handler=lambda: None):
+    """Interrupt this thread at its `moment`-th chance in the code under `where`."""
     chances = itertools.count()
 
     def watch(frame, event, _):
-        here = frame.f_code.co_filename == scheduler.__file__ and event in ("call", "c_return")
+        here = frame.f_code.co_filename.startswith(where) and event in ("call", "c_return")
         if here and next(chances) == moment:
+            handler()
             raise KeyboardInterrupt
 
     sys.setprofile(watch)
@@ -39,3 +44,61 @@ def test_a_loader_outlives_an_interrupt_at_any_moment(kind, delivered):
             wait_until(lambda: all("loop" in t.name for t in loader_threads()), loader_threads)
             assert loader.stats().samples < 2000
         assert flat(loader) == list(range(2000))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("dataset", "settings"),
+    [
+        (Numbers(12), {"num_workers": 0}),
+        (Numbers(12), {"num_workers": 1, "sampler": list(range(12))}),
+        (Stream(12), {"num_workers": 0}),
+        (Numbers(12), {"num_workers": 0, "transform": [Shuffle(3)]}),
+    ],
+)
+@pytest.mark.parametrize("delivered", [1, 3])
+def test_an_interrupt_inside_next_loses_no_batch(dataset, settings, delivered):
+    """Neither for a handler that saves a state at once, nor for code that catches it."""
+
+    def make():
+        return AioLoader(dataset, 3, seed=0, **settings)
+
+    expected, threads = flat(make()), torch.get_num_threads()
+    for moment in itertools.count():
+        loader, states = make(), []
+        batches = iter(loader)
+        head = flat(itertools.islice(batches, delivered))
+        try:
+            save = lambda: states.append(loader.state_dict())  # noqa: B023, E731
+            interrupt_at(moment, aioloader.__path__[0], save)
+            for _ in batches:
+                break
+        except KeyboardInterrupt:
+            assert torch.get_num_threads() == threads
+            for state in (*states, loader.state_dict()):
+                loader.load_state_dict(state)
+                assert head + flat(loader) == expected, moment
+        finally:
+            sys.setprofile(None)
+        if not states:
+            break
+    assert moment > 20
+
+
+def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():
+    release = threading.Event()
+
+    def read(index):
+        wait_until(lambda: batches._pass.run.scheduler.hungry)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        release.wait(PATIENCE)
+
+    batches = iter(AioLoader(Numbers(1, read)))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt) as raised:
+            next(batches)
+    finally:
+        signal.signal(signal.SIGINT, before)
+        release.set()
+    assert raised.value.__context__ is None

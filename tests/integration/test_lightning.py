@@ -24,6 +24,7 @@ from tests.integration.jobs.lightning_ranks import (
     resume_in_fabric,
     shuffled,
 )
+from tests.sources import Deferred, Shuffled
 from tests.support import KINDS, PATIENCE, Numbers, flat
 
 pytestmark = pytest.mark.filterwarnings(
@@ -182,3 +183,13 @@ def test_ddp_validates_and_predicts_each_sample_once(ranks):
 
 def test_ddp_splits_a_stream_with_shard(ranks):
     assert [rank["stream"] for rank in ranks] == [[[0, 2, 4, 6]] * 2, [[1, 3, 5, 7]] * 2]
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from", "ignore:.*does not have many workers")
+@pytest.mark.parametrize("step", range(1, 8))
+@pytest.mark.parametrize("dataset", [Shuffled, Deferred])
+def test_resuming_a_stream_with_no_length_skips_no_batch(tmp_path, dataset, step):
+    whole = fit(AioLoader(dataset(), 3, seed=0), tmp_path)
+    resumed = fit(AioLoader(dataset(), 3, seed=0), resume=tmp_path / f"step={step}.ckpt")
+    assert flat(resumed["epochs"]) == flat(whole["epochs"])[3 * step - step // 4 :]
+    assert resumed["weights"] == whole["weights"]
