@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, strided
 
 from aioloader._tree import fields_of
 
 _FLAT = frozenset({bytes, int, float, str, bool, bytearray, type(None)})
+_SEQUENCES = (list, tuple)
 _NOT_DATA = (type, ModuleType, FunctionType, torch.utils.data.Dataset)
 _EVERY_UP_TO = 32
 _EVERY_FIELD_UP_TO = 1024
@@ -27,8 +29,6 @@ _MOST_OBJECTS = 4096
 
 def size_of(value: Any) -> float:
     """Long runs of small things are judged by a few of them."""
-    if type(value) in _FLAT:
-        return sys.getsizeof(value)
     try:
         return _size(value, 0, set())
     except Exception:  # an estimate must not fail a sample
@@ -39,6 +39,8 @@ def size_of_all(samples: Sequence[Any], seconds: float) -> float:
     """The size of `samples`, measuring as many as the `seconds` that they took can pay for."""
     if len(samples) <= 1:
         return size_of(samples[0]) if samples else 0.0
+    if seconds < _SECONDS_A_MEASUREMENT and (size := size_of(samples[-1])) <= _LARGE:
+        return size * len(samples)
     step = max(1, int(len(samples) / (1 + seconds / _SECONDS_A_MEASUREMENT)))
     sizes = [size_of(sample) for sample in samples[::-step]]
     if step > 1 and max(sizes) > _LARGE:
@@ -50,12 +52,16 @@ def _size(value: Any, depth: int, seen: set[int]) -> float:
     kind = type(value)
     if kind in _FLAT:
         return sys.getsizeof(value)
-    if isinstance(value, torch.Tensor):
-        return _of_tensor(value)
+    if kind is Tensor and value.layout is strided:
+        return value.nbytes  # type: ignore[no-any-return]
     if depth > _DEEPEST:
         return sys.getsizeof(value)
-    if isinstance(value, list | tuple):
+    if kind is dict:
+        return _of_parts(list(value.values()), _EVERY_FIELD_UP_TO, depth, seen)
+    if isinstance(value, _SEQUENCES):
         return _of_parts(value, _EVERY_UP_TO, depth, seen)
+    if isinstance(value, Tensor):
+        return _of_tensor(value)
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return _of_parts(value.ravel(), _EVERY_UP_TO, depth, seen)
@@ -85,7 +91,10 @@ def _of_parts(parts: Any, every_up_to: int, depth: int, seen: set[int]) -> float
         if max(sizes) <= _LARGE:
             return (sum(sizes) / len(sizes) + 8) * count
         seen = set()
-    return sum([_size(part, depth + 1, seen) for part in parts])
+    total = 0.0
+    for part in parts:
+        total += sys.getsizeof(part) if type(part) in _FLAT else _size(part, depth + 1, seen)
+    return total
 
 
 def _of_object(value: Any, depth: int, seen: set[int]) -> float:

@@ -1,5 +1,6 @@
 """`default_collate`'s results, made faster. torch still walks the containers."""
 
+import array
 import contextlib
 import functools
 import operator
@@ -53,6 +54,7 @@ class CollateStep(Step):
     ) -> None:
         super().__init__(("collate",), queue)
         self.buffers, self.placement = Buffers(options.max_buffer_bytes), Placement(options)
+        self._sends = self.placement.active
         self._lookahead, self._batching = lookahead, batching
         self._key, self._routed = derive(key, "collate"), options.isolate_rng
         default = batching and is_default(options.collate_fn)
@@ -68,11 +70,11 @@ class CollateStep(Step):
 
     def finish(self, batch: Any) -> Outcome:
         size = size_of(batch)
-        return Outcome(self.placement.send(batch), size)
+        return Outcome(self.placement.send(batch) if self._sends else batch, size)
 
     def light(self, block: Block) -> bool:
         small = block.size < LARGE_BYTES
-        return small and self._collator is not None and not self.placement.active
+        return small and self._collator is not None and not self._sends
 
     def rows_for(self, block: Block) -> Rows | None:
         """Where the step before this one should put large tensors, to save a copy."""
@@ -164,18 +166,18 @@ def can_gather(dataset: Any) -> bool:
     )
 
 
-def gather(dataset: Any, indices: list[Any], buffers: Buffers) -> list[torch.Tensor]:
-    """Index each tensor once for the whole batch. Raises for any index that is not plain."""
+def gather(dataset: Any, indices: list[Any], buffers: Buffers, ints: bool) -> list[torch.Tensor]:
+    """Index each tensor once for the whole batch. Raises unless the indices are `ints`."""
     while is_plain_subset(dataset):
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    kinds = set(map(type, indices))
-    if not kinds or not kinds <= {int, np.int64, np.int32}:
+        indices = [dataset.indices[index] for index in indices]
+        dataset, ints = dataset.dataset, False
+    if not indices or not (ints or set(map(type, indices)) <= {int, np.int64, np.int32}):
         raise TypeError("not a list of ints")
-    index = torch.from_numpy(np.fromiter(indices, np.int64, len(indices)))
+    index = torch.frombuffer(array.array("q", indices), dtype=torch.int64)
     columns = []
     for tensor in dataset.tensors:
         out = None
-        if tensor.nbytes * len(indices) >= LARGE_BYTES * len(tensor):
+        if tensor.nbytes * len(indices) >= LARGE_BYTES * tensor.shape[0]:
             out = buffers.empty((len(indices), *tensor.shape[1:]), tensor.dtype)
         columns.append(torch.index_select(tensor, 0, index, out=out))
     return columns

@@ -125,7 +125,7 @@ class Assembly:
         each = FetchStep(spec.dataset, options, queues, self._key, spec.shape.batched)
         by_sample = route._replace(steps=(each, *route.steps))
         if gathers:
-            gather = GatherStep(queues[0], self.collating)
+            gather = GatherStep(queues[0], self.collating, not spec.sampling.iterated)
             return Route(0, (), gather, fallback=by_sample)
         if not spec.shape.batched:
             return by_sample

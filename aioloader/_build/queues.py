@@ -121,7 +121,9 @@ class Queues:
         opening, most = self._opening(whole), min(MOST_FETCHES, self._descriptors)
         limit = ConcurrencyLimit(min(opening, most), most, opening, cores=None)
         learnt = self._recall((name, "loop"), fixed, limit)
-        return self._add(StageQueue(Venue.LOOP, *learnt, whole=whole, owner=owner, pacer=pacer))
+        bundles = not (self._options.guarded and name == "fetch")
+        queue = StageQueue(Venue.LOOP, *learnt, bundles=bundles, whole=whole, owner=owner, pacer=pacer)
+        return self._add(queue)
 
     def _opening(self, whole: bool) -> int:
         return max(4, 32 // self._spec.sampling.block) if whole else 32

@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -48,8 +48,13 @@ class Step:
         """Do `job` on the calling thread. An exception fails the job's first slot."""
         raise NotImplementedError
 
-    async def run_async(self, job: "Job", worker: "Worker") -> "Outcome":
-        return self.run(job, worker)
+    def run_async(self, job: "Job", worker: "Worker") -> "Coroutine[Any, Any, Outcome]":
+        """Do `job` on the event loop."""
+
+        async def run() -> "Outcome":
+            return self.run(job, worker)
+
+        return run()
 
     def light(self, block: "Block") -> bool:
         """Whether it costs less to run on the event loop than to pass `block` to a thread."""

@@ -34,12 +34,13 @@ class StageQueue:
         learnt: Learnt,
         *,
         chunk_seconds: float = 0.0,
+        bundles: bool = False,
         whole: bool = False,
         exclusive: bool = False,
         owner: int | None = None,
         pacer: Pacer | None = None,
     ) -> None:
-        """Without `chunk_seconds`, a chunk is one sample."""
+        """Without `chunk_seconds`, a chunk is one sample, or with `bundles` a few under load."""
         self.venue, self.learnt = venue, learnt
         self.full_limit = self.limit = limit
         self.whole = whole
@@ -52,6 +53,7 @@ class StageQueue:
         self.gated = exclusive or venue is Venue.CONSUMER
         """Its jobs start only while the consumer waits."""
         self.chunk_seconds = 0.0 if self.pacer else chunk_seconds
+        self.bundles = bool(self.chunk_seconds) or (bundles and not self.pacer)
         self.chunk = 1
         if venue is Venue.CONSUMER and self.chunk_seconds:
             self.chunk, self.chunk_seconds = _WHOLE_BLOCK, 0.0  # there is nobody to share with
@@ -90,6 +92,7 @@ class StageQueue:
         if self.pacer is not None and not self.pacer.try_start(now):
             return None
         job, chunk = self.jobs[0][2], self.chunk
+        self.running += 1
         if self.bundle > chunk:  # but never so that a thread would go without work
             backlog = len(self.jobs) * len(job.block.indices)
             chunk = max(chunk, min(self.bundle, backlog // self.limit))
@@ -102,14 +105,21 @@ class StageQueue:
         for job in self.pinned:
             if job.pin == worker.name:
                 self.pinned.remove(job)
+                self.running += 1
                 return job
         return None
 
-    def count_running(self, change: int) -> None:
-        self.running += change
+    def lend(self, job: Job) -> Job:
+        """Run another queue's job in the place of one that has just ended here."""
+        self.running += 1
+        return job.moved_to(self)
+
+    def abandon(self) -> None:
+        self.running -= 1
 
     def record(self, job: Job, outcome: Outcome, seconds: float, cpu: float, samples: int) -> None:
         """Book a job that has ended, and size the next chunks by it."""
+        self.running -= 1
         self.finished += 1
         self.cpu += cpu
         failed = outcome.error is not None
@@ -131,7 +141,7 @@ class StageQueue:
     def configure(self, limit: int, bundle: int, gated: bool, now: float, waited: float) -> None:
         if limit != self.limit:
             self.limit, self.tally = limit, Tally(now, waited, now)
-        self.bundle = bundle if self.chunk_seconds else 1
+        self.bundle = bundle if self.bundles else 1
         self.gated = gated or self.exclusive or self.venue is Venue.CONSUMER
 
     def clear(self) -> None:

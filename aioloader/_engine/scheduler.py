@@ -72,7 +72,9 @@ class Scheduler:
         try:
             self._dispatch()
         finally:
-            deferred, self._deferred = self._deferred, []
+            deferred = self._deferred or ()
+            if deferred:
+                self._deferred = []
             self.lock.release()
         for action in deferred:
             action()
@@ -93,7 +95,7 @@ class Scheduler:
             self._consumer_asleep = False
             self._deferred.append(self.wake_consumer)
         for queue, runner in self._runners.items():
-            if queue.jobs and self._may_start(queue):
+            if queue.jobs and queue.running < queue.limit and self._may_start(queue):
                 self.defer(runner.wake(queue, None))
             if queue.pinned and self._has_room(queue):
                 for job in queue.pinned:
@@ -138,7 +140,7 @@ class Scheduler:
     # The consumer's side
 
     def add(self, block: Block, resize: bool = False) -> None:
-        jobs = self._first_jobs(block, block.slots) if block.error is None else []
+        jobs = self._first_jobs(block, block.slots) if block.steps and not block.error else ()
         with self:
             self.segments[block.segment].add(block, resize)
             self.size += block.size
@@ -150,16 +152,16 @@ class Scheduler:
                 self._put(self._move_on(block))
 
     def _first_jobs(self, block: Block, slots: Sequence[int]) -> list[Job]:
-        if not block.steps or not (slots or block.steps[0].whole):
-            return []
         step = block.steps[0]
-        places = step.queues_for(block, slots).items()
+        places = step.queues_for(block, slots).items() if slots or step.whole else ()
         return [Job(block, 0, step, part, queue) for queue, part in places]
 
     def take(self, segment: int) -> Block | None:
         """The segment's next block, if there is one yet. A batch is released at once."""
+        lookahead = self.segments[segment]
+        if lookahead.surely_waits():
+            return None
         with self:
-            lookahead = self.segments[segment]
             block = lookahead.next_block()
             if block is None or (block.collate is not None and not self._may_deliver()):
                 return None
@@ -169,7 +171,7 @@ class Scheduler:
                 self._release(block)
                 self.meters.note_taken(block.size)
                 self._end_wait()
-                for earlier in self.segments[:-1]:
+                for earlier in self.segments[:segment]:
                     earlier.note_batch(first=not self.meters.batches)
             return block
 
@@ -202,7 +204,8 @@ class Scheduler:
             self.begin_wait()
             self.hungry = events == self.events and self.segments[-1].next_block() is None
             self._consumer_asleep = True
-            self._rouse_monitor()
+            if self._wake_monitor is not None:
+                self._rouse_monitor()
 
     def end_wait(self) -> None:
         with self:
@@ -243,23 +246,23 @@ class Scheduler:
             if self.stopped:
                 return None
             following = None
-            if outcome is not None and job in self.running:
-                assert job is not None
+            if outcome is not None and job is not None and job in self.running:
                 following = self._finish(job, outcome, caught, now, cpu)
-            if job and following and not worker.retired and worker.collates(following.block):
-                following = following.moved_to(job.queue)
-            else:
-                self._put(following)
-                if worker.retired:
-                    return None
+                if following and (worker.retired or not worker.collates(following.block)):
+                    following.queue.put(following)
+                    following = None
+                elif following:
+                    following = job.queue.lend(following)
+            if following is None and not worker.retired:
                 following = self._next_for(worker, now)
-            worker.set_idle(following is None)
+                if following is None or job is None:
+                    worker.set_idle(following is None)
             if following is not None:
                 following.begin(worker, self._clock())
-                following.queue.count_running(1)
-                self._expected += self._samples_of(following)
+                self._expected += len(following.slots)
                 self.running[following] = None
-                self._rouse_monitor()
+                if self._wake_monitor is not None:
+                    self._rouse_monitor()
             return following
 
     def _next_for(self, worker: Worker, now: float) -> Job | None:
@@ -288,13 +291,9 @@ class Scheduler:
         """Whether the consumer cannot go on without `block`."""
         return block.released or self.segments[block.segment].blocks[0] is block
 
-    def _samples_of(self, job: Job) -> int:
-        return 0 if job.step is job.block.collate else len(job.slots)
-
     def _end(self, job: Job) -> None:
         del self.running[job]
-        job.queue.count_running(-1)
-        self._expected -= self._samples_of(job)
+        self._expected -= len(job.slots)
 
     def _put(self, job: Job | None) -> None:
         if job is not None:
@@ -309,7 +308,7 @@ class Scheduler:
         if outcome.read is not None:
             block.was_read(outcome.read, now)
         self._measure(job, outcome, now, cpu)
-        if outcome.fatal and outcome.error is not None:
+        if outcome.fatal:
             self.fatal = self.fatal or outcome.error
             self.defer(self.wake_consumer)
             return None
@@ -325,8 +324,7 @@ class Scheduler:
             self.size += block.size - before
         if (job.step.streams or outcome.read or outcome.error is not None) and block.streaming:
             self._announce(block)
-        collated = job.step is block.collate and outcome.error is None
-        return self._move_on(block, collated)
+        return self._move_on(block, job.step is block.collate and outcome.error is None)
 
     def _measure(self, job: Job, outcome: Outcome, now: float, cpu: float) -> None:
         block, step, queue, seconds = job.block, job.step, job.queue, now - job.began
@@ -345,7 +343,8 @@ class Scheduler:
             meters.note_job(step.names, outcome.shares, counted, seconds, queue.limit)
         if seconds > meters.slow_from and not step.whole:
             for took, slot in [(seconds, job.slots[0])] if len(job.slots) == 1 else outcome.slow:
-                meters.note_slow(took, block.positions[slot], block.indices[slot])
+                if took > meters.slow_from:
+                    meters.note_slow(took, block.positions[slot], block.indices[slot])
         if meters.spans is not None and job.worker is not None:
             slots = range(len(block.indices)) if step.whole else job.slots[:samples]
             indices = [block.indices[slot] for slot in slots]
@@ -353,17 +352,18 @@ class Scheduler:
 
     def _settle(self, job: Job, outcome: Outcome, caught: bool) -> None:
         block, step, error = job.block, job.step, outcome.error
+        fits = self.size + outcome.size <= self.meters.buffer_limit
         if step.whole:
             if error is not None:
                 self._fail(job, block.slots, outcome, caught)
             elif step is block.collate:
                 block.collated(outcome.values, outcome.size)
-            elif not self._let_go(job, block.slots, outcome.size):
+            elif fits or not self._let_go(job, block.slots, outcome.size):
                 block.store(job.at, block.slots, outcome.values, outcome.size)
             return
         count = len(outcome.values)
         done = job.slots[:count]
-        if count and not self._let_go(job, done, outcome.size):
+        if count and (fits or not self._let_go(job, done, outcome.size)):
             block.store(job.at, done, outcome.values, outcome.size)
         elif not count:
             block.grow(outcome.size)
@@ -377,8 +377,8 @@ class Scheduler:
 
     def _let_go(self, job: Job, slots: Sequence[int], size: float) -> bool:
         """Samples that were fetched while their like were small may not fit once they land."""
-        block, total, limit = job.block, self.size + size, self.meters.buffer_limit
-        if total <= limit or total + self._held <= _OVERFULL * limit:
+        block = job.block
+        if self.size + size + self._held <= _OVERFULL * self.meters.buffer_limit:
             return False
         if not block.repeatable or job.step.streams or self._is_needed(block):
             return False
@@ -434,13 +434,13 @@ class Scheduler:
 
     def _move_on(self, block: Block, collated: bool = False) -> Job | None:
         """Queue what has become due. Return the collate job instead, if that has."""
-        if block.has_waiting:
+        if block.waiting:
             for job in block.due():
                 job.queue.put(job)
         if block.error is not None:
             if block.failed:
                 self._set_ready(block)
-        elif block.complete:
+        elif not block.unfinished:
             if collated or (step := block.collate) is None or block.is_empty:
                 self._set_ready(block)
             else:
@@ -487,11 +487,11 @@ class Scheduler:
         elif job in self.running:
             self.defer(job.worker.give_up(stuck))
             self._end(job)
+            job.queue.abandon()
 
     def wake_when_busy(self, wake_monitor: Callable[[], None]) -> None:
         self._wake_monitor = wake_monitor
 
     def _rouse_monitor(self) -> None:
-        if self._wake_monitor is not None:
-            self._deferred.append(self._wake_monitor)
-            self._wake_monitor = None
+        self.defer(self._wake_monitor)
+        self._wake_monitor = None

@@ -33,7 +33,8 @@ class Segment:
     def top_up(self, most: float = math.inf) -> None:
         """Start blocks until the look-ahead is full, or has `most`."""
         lookahead = self._lookahead
-        while len(lookahead.blocks) < most and lookahead.has_room and not self.scheduler.stopped:
+        depth = min(most, lookahead.depth())
+        while len(lookahead.blocks) < depth and not (lookahead.exhausted or self.scheduler.stopped):
             block = next(self._blocks, Signal.END)
             if block is Signal.END:
                 lookahead.end()
@@ -41,6 +42,8 @@ class Segment:
                 return
             else:
                 self.scheduler.add(block, self._sizes_vary)
+                if self._sizes_vary:
+                    depth = min(most, lookahead.depth())
 
     def take(self, most: float = math.inf) -> Block | Signal:
         block = self.scheduler.take(self._number)

@@ -103,10 +103,11 @@ class Block:
         self.slots: Sequence[int] = range(count) if only is None else only
         self.values: Any = [None] * count if values is None else values
         self.finished = bytearray(count)
+        self.unfinished = len(self.slots) if steps else 0
         self._counts = [len(self.slots)] + [0] * steps
         """How many slots are at each step, and then how many are through."""
         self._sizes = [size] + [0.0] * steps
-        self._waiting: dict[int, list[int]] = {}
+        self.waiting: dict[int, list[int]] = {}
         self.size = size
 
     def was_read(self, read: Read, now: float) -> None:
@@ -135,10 +136,6 @@ class Block:
         return bool(left_out) and len(self.gone) == len(self.indices)
 
     @property
-    def complete(self) -> bool:
-        return self._counts[-1] == len(self.slots)
-
-    @property
     def streaming(self) -> bool:
         """Whether some of it can be taken before it is ready."""
         return bool(self.steps and self.steps[-1].streams and self.indices)
@@ -154,7 +151,7 @@ class Block:
                 self.values[slot] = value
         self._move(at, at + 1, len(slots), size)
         if at + 1 < len(self.steps):
-            self._waiting.setdefault(at + 1, []).extend(slots)
+            self.waiting.setdefault(at + 1, []).extend(slots)
         elif type(slots) is range:
             self.finished[slots.start : slots.stop] = b"\1" * len(slots)
         else:
@@ -168,6 +165,7 @@ class Block:
         self._sizes[at] -= freed
         self._sizes[to] += size
         self.size += size - freed
+        self.unfinished = len(self.slots) - self._counts[-1]
 
     def grow(self, size: float) -> None:
         self.size += size
@@ -201,15 +199,11 @@ class Block:
 
     def due(self) -> Iterator["Job"]:
         """Jobs for the slots that wait for a step, once there are enough or no more will come."""
-        for at in list(self._waiting):
+        for at in list(self.waiting):
             queue = self.steps[at].queue
-            enough = len(self._waiting[at]) >= queue.chunk
+            enough = len(self.waiting[at]) >= queue.chunk
             if enough or self.error is not None or not any(self._counts[:at]):
-                yield Job(self, at, self.steps[at], self._waiting.pop(at), queue)
-
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
+                yield Job(self, at, self.steps[at], self.waiting.pop(at), queue)
 
     def open_outputs(self, slot: int, outputs: Any) -> Any:
         """Needs no lock. A retry finds the outputs of the attempt before it."""

@@ -51,7 +51,7 @@ class Units(Protocol):
 
 
 def open_units(sampling: Sampling, options: Options, cursor: Cursor, resumed: bool) -> Units:
-    if sampling.order in ("sampler", "batch_sampler"):
+    if sampling.iterated:
         return _Iterated(sampling, options, cursor, resumed)
     return _Indexed(sampling, options, cursor)
 
@@ -62,7 +62,7 @@ def unopened(sampling: Sampling, options: Options, cursor: Cursor) -> Cursor:
     if sampling.order == "shuffled":
         generator = torch.Generator().set_state(torch.default_generator.get_state())
         return replace(cursor, shuffle_seed=draw_seed(generator))
-    if sampling.order in ("sampler", "batch_sampler"):
+    if sampling.iterated:
         draws = _global_states() if options.isolate_rng and not sampling.split else {}
         source = SourceProgress(sampler=SamplerMark(sampling.sampler_state()))
         return replace(cursor, draws=draws, progress=Progress(source))

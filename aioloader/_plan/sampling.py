@@ -75,6 +75,11 @@ class Sampling:
         return cls(order, source, samplers, size, drop_last, *ranks, endless, layout, block)
 
     @property
+    def iterated(self) -> bool:
+        """Whether the order comes from a sampler's own code."""
+        return self.order in ("sampler", "batch_sampler")
+
+    @property
     def least(self) -> int:
         """The fewest units that make a block."""
         return self.block if self.drop_last and not self.layout else 1

@@ -1,7 +1,8 @@
 """The steps that read a map-style dataset."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from types import CoroutineType
@@ -17,7 +18,7 @@ from aioloader._plan import own_state
 from aioloader._seeds import derive
 from aioloader._shape import awaits
 from aioloader._sizes import size_of, size_of_all
-from aioloader._stages.map import refuse_coroutines, run_each
+from aioloader._stages.map import await_each, refuse_coroutines, run_each
 
 
 class _Fetch(Step):
@@ -77,25 +78,16 @@ class FetchStep(_Fetch):
                 values = list(itemgetter(*itemgetter(*job.slots)(block.indices))(dataset))
                 return Outcome(values, size_of_all(values, 0.0))
 
-        def one_of_many(index: Any) -> Any:
-            block.mark.drew.append(True)
-            return _only(dataset.__getitems__([index]))
-
         context = RngContext(self._key, 0, self._options.isolate_rng)
         # A fetch that was given up on must not write into a delivered batch.
         last = len(block.steps) == 1 and not self._options.guarded
-        fetch = one_of_many if self._batched else dataset.__getitem__
+        fetch = partial(_one_of, dataset, block) if self._batched else dataset.__getitem__
         return run_each(job, worker, fetch, block.indices, context, last)
 
-    async def run_async(self, job: Job, worker: Worker) -> Outcome:
-        block, slot = job.block, job.slots[0]
-        RNG_CONTEXT.set(RngContext(self._key, block.positions[slot], self._options.isolate_rng))
-        if self._batched:
-            block.mark.drew.append(True)
-            value = _only(await self._dataset.__getitems__([block.indices[slot]]))
-        else:
-            value = await self._dataset[block.indices[slot]]
-        return Outcome([value], size_of(value))
+    def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
+        block, dataset = job.block, self._dataset
+        fetch = partial(_await_one_of, dataset, block) if self._batched else dataset.__getitem__
+        return await_each(job, fetch, block.indices, self._key, self._options.isolate_rng)
 
 
 class FetchBlockStep(_Fetch):
@@ -129,12 +121,15 @@ class GatherStep(Step):
 
     whole = fetches = True
 
-    def __init__(self, queue: StageQueue, collating: collate.CollateStep) -> None:
+    def __init__(self, queue: StageQueue, collating: collate.CollateStep, ints: bool) -> None:
+        """`ints` says that the order can only give plain integers."""
         super().__init__(("fetch",), queue)
-        self._collating = collating
+        self._collating, self._ints = collating, ints
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        batch = collate.gather(worker.state.dataset, job.block.indices, self._collating.buffers)
+        batch = collate.gather(
+            worker.state.dataset, job.block.indices, self._collating.buffers, self._ints
+        )
         return self._collating.finish(batch)
 
 
@@ -156,6 +151,16 @@ def _split(samples: Any, block: Block, context: RngContext, seconds: float) -> O
     wanted = set(block.slots)
     values = [sample if slot in wanted else None for slot, sample in enumerate(samples)]
     return Outcome(values, size_of_all(values, seconds))
+
+
+def _one_of(dataset: Any, block: Block, index: Any) -> Any:
+    block.mark.drew.append(True)
+    return _only(dataset.__getitems__([index]))
+
+
+async def _await_one_of(dataset: Any, block: Block, index: Any) -> Any:
+    block.mark.drew.append(True)
+    return _only(await dataset.__getitems__([index]))
 
 
 def _only(samples: Any) -> Any:

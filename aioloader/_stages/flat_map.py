@@ -120,6 +120,7 @@ class FlatMapStep(Step):
         return Outcome(done, size)
 
     async def run_async(self, job: Job, worker: Worker) -> Outcome:
+        """Its first slot only. The scheduler queues any others again."""
         outputs = None
         try:
             outputs = self._enter(job.block, job.slots[0], worker)

@@ -1,6 +1,6 @@
 """Stages that give one sample for each: plain functions, `async def`, and those on an executor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from time import perf_counter
 from types import CoroutineType
 from typing import Any
@@ -16,6 +16,7 @@ from aioloader._sizes import size_of, size_of_all
 from aioloader._stages.chain import Function
 
 _OUTLIER_SECONDS = 2e-4
+_BUNDLED_BYTES = 1 << 18
 _OVERRUN = 3
 """A chunk that takes this many times its target gives the rest of its samples back."""
 
@@ -67,6 +68,30 @@ def run_each(
         return Outcome(values, size_of_all(values, clock() - began), failure, slow=slow)
     finally:
         del failure  # its traceback holds this frame
+
+
+async def await_each(
+    job: Job, function: Callable[[Any], Any], inputs: Sequence[Any], key: int, routed: bool
+) -> Outcome:
+    """Like `run_each`. Each sample has a context of its own, which tasks that it starts may keep."""
+    positions, values = job.block.positions, []
+    slow: list[tuple[float, int]] = []
+    size, before = 0.0, perf_counter()
+    try:
+        for slot in job.slots:
+            RNG_CONTEXT.set(RngContext(key, positions[slot], routed))
+            values.append(await function(inputs[slot]))
+            size += (own := size_of(values[-1]))
+            now = perf_counter()
+            slow.append((now - before, slot))
+            before = now
+            if own > _BUNDLED_BYTES:
+                break  # so that the scheduler learns of it before another is fetched
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return Outcome(values, size, error)
+    return Outcome(values, size, slow=slow)
 
 
 def refuse_coroutines(values: list[Any]) -> None:
@@ -126,11 +151,9 @@ class MapStep(Step):
 
 
 class AsyncMapStep(MapStep):
-    async def run_async(self, job: Job, worker: Worker) -> Outcome:
-        block, slot = job.block, job.slots[0]
-        RNG_CONTEXT.set(RngContext(self._keys[0], block.positions[slot], self._routed))
-        value = await worker.state.functions[self._numbers[0]](block.values[slot])
-        return Outcome([value], size_of(value))
+    def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
+        function = worker.state.functions[self._numbers[0]]
+        return await_each(job, function, job.block.values, self._keys[0], self._routed)
 
 
 class RemoteMapStep(Step):

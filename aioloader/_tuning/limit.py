@@ -65,8 +65,8 @@ class ConcurrencyLimit:
 
     @property
     def bundle(self) -> int:
-        """How many waiting samples a thread should take at once."""
-        crowded = self.cores and self.base and self.limit >= 2 * self.opening and self.gil
+        """How many waiting samples a worker should take at once."""
+        crowded = self.base and self.limit >= 2 * self.opening and (self.gil or not self.cores)
         return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
 
     def fit(self, fresh: "ConcurrencyLimit") -> None:
