@@ -14,7 +14,6 @@ from collections.abc import (
     Hashable,
     Iterable,
     Mapping,
-    Sequence,
     Sized,
 )
 from collections.abc import Iterator as IteratorOf
@@ -66,19 +65,15 @@ _ADDED_SINCE_FORMAT_1 = {
 """Defaults for a loader that was pickled without these arguments."""
 
 
-class _AsyncItems(Protocol[T_co]):
-    def __getitem__(self, index: Any, /) -> Coroutine[Any, Any, T_co]: ...
-
-
 class _Items(Protocol[T_co]):
-    def __getitem__(self, index: Any, /) -> T_co: ...
+    def __getitem__(self, index: Any, /) -> Coroutine[Any, Any, T_co] | T_co: ...
 
 
 class _BatchedItems(Protocol):
     def __getitems__(self, indices: Any, /) -> Any: ...
 
 
-_Dataset = _AsyncItems[T_co] | _Items[T_co] | Iterable[T_co] | AsyncIterable[T_co] | _BatchedItems
+_Dataset = _Items[T_co] | Iterable[T_co] | AsyncIterable[T_co] | _BatchedItems
 _AnyStage = Callable[[Any], Any] | Stage | OrderedStage
 
 
@@ -166,7 +161,7 @@ class AioLoader(DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        transform: _AnyStage | Sequence[_AnyStage] | None = None,
+        transform: _AnyStage | list[Any] | tuple[Any, ...] | None = None,
         executor: Literal["thread", "interpreter"] | Executor = "thread",
         concurrency: int | None = None,
         event_loop: Literal["auto", "private"] = "auto",
