@@ -1,7 +1,7 @@
 """Time aioloader, untuned, against its peers at their best settings.
 
 Without --only, it goes on to time the first batch and a dataset ten times the size.
-Exits non-zero if aioloader could not be timed. A missed target is only reported.
+Exits non-zero if aioloader could not be timed.
 """
 
 import argparse

@@ -63,7 +63,7 @@ class Contest:
             THREADS: Entry(OURS, {"executor": "thread"}),
         }
         for role, entry in references.items():
-            if any(role in row.targets for row in self.rows):
+            if any(role in row.references for row in self.rows):
                 fields[role] = [entry]
         return fields
 

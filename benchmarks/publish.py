@@ -25,10 +25,6 @@ def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     )
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def gil_enabled() -> bool:
     return getattr(sys, "_is_gil_enabled", lambda: True)()
 

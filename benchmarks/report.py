@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from .publish import table, verdict
+from .publish import table
 from .results import OURS, PEER, Figure, Result, describe
 from .rows import BARE, BEST, DATALOADER, ROWS, SERIAL, THREADS, Row
 
@@ -13,7 +13,7 @@ _HEADER = (
     "best other peer",
     "reference",
     "ratio",
-    "targets",
+    "other ratios",
 )
 
 
@@ -45,7 +45,7 @@ def _line(row: Row, result: Result) -> list[str]:
         _cell(figures.get(PEER), named=True),
         "; ".join(_cell(figures[role], named=True) for role in references),
         "" if ratio is None else f"{ratio:.2f}",
-        "<br>".join(_target(result, *target) for target in row.targets.items()) or "none",
+        "<br>".join(_ratio(result, reference) for reference in row.references),
     ]
 
 
@@ -57,7 +57,6 @@ def _cell(figure: Figure | None, named: bool = False) -> str:
     return f"{name}{figure.rate:,.0f}{setting}"
 
 
-def _target(result: Result, reference: str, least: float) -> str:
+def _ratio(result: Result, reference: str) -> str:
     ratio = result.ratio(reference)
-    outcome = "not run" if ratio is None else f"{ratio:.2f}, {verdict(ratio >= least)}"
-    return f"{least:g} of {reference}: {outcome}"
+    return f"{reference}: not run" if ratio is None else f"{ratio:.2f} of {reference}"

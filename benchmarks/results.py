@@ -20,7 +20,7 @@ class Figure:
 @dataclass(frozen=True)
 class Result:
     figures: dict[str, Figure] = field(default_factory=dict)
-    """By role: OURS, DATALOADER, PEER, or another of the things that a target refers to."""
+    """By role: OURS, DATALOADER, PEER, or one of the row's references."""
     notes: list[str] = field(default_factory=list)
     """Whoever was not run or failed, and why."""
     environment: str = ""

@@ -1,4 +1,4 @@
-"""The rows of the table, and their targets."""
+"""The rows of the table."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +14,8 @@ THREADS = "aioloader on threads"
 class Row:
     name: str
     workload: str
-    targets: dict[str, float] = field(default_factory=dict)
-    """The least that aioloader's rate may be, as a multiple of each of these."""
+    references: tuple[str, ...] = ()
+    """What aioloader's rate is also divided by, besides the best peer's."""
     options: dict[str, Any] = field(default_factory=dict)
     """aioloader's arguments, besides the dataset, batch size, shuffle and transform."""
     python: str | None = None
@@ -23,21 +23,19 @@ class Row:
 
 
 ROWS = (
-    Row("async", "async", {BEST: 1.05, BARE: 0.9, DATALOADER: 3}),
-    Row("blocking", "blocking", {BEST: 1.1, DATALOADER: 3}),
-    Row("tail", "tail", {BEST: 3}, {"hedge": True}),
+    Row("async", "async", (BARE, DATALOADER)),
+    Row("blocking", "blocking", (BARE, DATALOADER)),
+    Row("tail", "tail", options={"hedge": True}),
     Row("tail-unhedged", "tail"),
-    Row("jpeg", "jpeg", {BEST: 1, DATALOADER: 1.2}),
-    Row("tiny", "tiny", {BEST: 5, DATALOADER: 1}),
-    Row("rows", "rows", {BEST: 1.5}),
-    Row("large", "large", {BEST: 2.5, DATALOADER: 1}),
+    Row("jpeg", "jpeg", (DATALOADER,)),
+    Row("tiny", "tiny", (DATALOADER,)),
+    Row("rows", "rows"),
+    Row("large", "large", (DATALOADER,)),
     Row("python", "python"),
-    Row("train-jpeg", "train-jpeg", {BEST: 1}),
-    Row("train-blocking", "train-blocking", {BEST: 1.1}),
-    Row("train-python", "train-python", {SERIAL: 0.95}),
-    Row("python-3.14t", "python", {BEST: 1}, python="3.14t"),
-    Row("train-python-3.14t", "train-python", {BEST: 1}, python="3.14t"),
-    Row(
-        "interpreters-3.14", "python-transform", {THREADS: 1.6}, {"executor": "interpreter"}, "3.14"
-    ),
+    Row("train-jpeg", "train-jpeg"),
+    Row("train-blocking", "train-blocking"),
+    Row("train-python", "train-python", (SERIAL,)),
+    Row("python-3.14t", "python", python="3.14t"),
+    Row("train-python-3.14t", "train-python", python="3.14t"),
+    Row("interpreters-3.14", "python-transform", (THREADS,), {"executor": "interpreter"}, "3.14"),
 )

@@ -7,17 +7,10 @@ To add a row, write a generator that takes the fixtures and yields `Line`s, and 
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import contenders, measure
 from ..workloads import Workload
-
-
-class Line(NamedTuple):
-    what: str
-    measured: str
-    target: str = "none"
-    met: bool | None = None
 
 
 def compare(runs: Sequence[Callable[[], float]], rounds: int) -> list[float]:

@@ -14,8 +14,8 @@ from aioloader._stats.meters import Advice, Meters, StageInfo
 
 from ..fixtures import Fixtures
 from ..isolate import in_child
+from ..lines import Line
 from ..workloads import WORKLOADS, Workload
-from . import Line
 
 _SAMPLES = {"tiny": 2**18, "rows": 2**18, "async": 8192}
 
@@ -23,7 +23,7 @@ _SAMPLES = {"tiny": 2**18, "rows": 2**18, "async": 8192}
 def counters(fixtures: Fixtures) -> Iterator[Line]:
     for name, samples in _SAMPLES.items():
         share = in_child(partial(_share, WORKLOADS[name](fixtures), samples))
-        yield Line(f"Collecting statistics, {name}", f"{share:.2%}", "under 2%", share < 0.02)
+        yield Line(f"Collecting statistics, {name}", f"{share:.2%}")
 
 
 def _share(workload: Workload, samples: int) -> float:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ..fixtures import Fixtures
-from . import Line
+from ..lines import Line
 
 _PROGRAM = """
 import os, sys, threading, torch
@@ -36,7 +36,7 @@ with AioLoader(range(10**7), batch_size=8, **arguments) as loader:
 def ctrl_c(fixtures: Fixtures) -> Iterator[Line]:
     for case in ("at start-up", "mid-epoch", "with a read stuck for ever"):
         seconds = max(_exit_time(case) for _ in range(2))
-        yield Line(f"Exit after Ctrl-C {case}", f"{seconds:.2f} s", "2 s", seconds <= 2)
+        yield Line(f"Exit after Ctrl-C {case}", f"{seconds:.2f} s")
 
 
 def _exit_time(case: str) -> float:

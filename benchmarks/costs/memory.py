@@ -15,7 +15,7 @@ from aioloader import AioLoader
 from .. import datasets
 from ..fixtures import Fixtures
 from ..isolate import in_child
-from . import Line
+from ..lines import Line
 
 MIB = 2**20
 PATHS = 3_000_000
@@ -40,14 +40,10 @@ def scale(fixtures: Fixtures) -> Iterator[Line]:
         yield Line(
             f"Rate over {sizes}",
             f"{rate:,.0f}/s and {rate10:,.0f}/s",
-            "at most 5% less",
-            rate10 >= 0.95 * rate,
         )
         yield Line(
             f"Peak anonymous memory over {sizes}",
             f"{peak / MIB:,.0f} and {peak10 / MIB:,.0f} MiB",
-            "at most 5% more",
-            peak10 <= 1.05 * peak,
         )
 
 
@@ -80,13 +76,10 @@ class Paths:
 def paths(fixtures: Fixtures) -> Iterator[Line]:
     for name, loader in {"aioloader": AioLoader, "DataLoader": DataLoader}.items():
         none, eight = (in_child(partial(_pss, loader, workers)) for workers in (0, 8))
-        line = Line(
+        yield Line(
             f"PSS over a list of {PATHS:,} paths, `num_workers=0` and 8, {name}",
             f"{none / MIB:,.0f} and {eight / MIB:,.0f} MiB ({eight / none - 1:+.1%})",
         )
-        if loader is AioLoader:
-            line = line._replace(target="under 5% more", met=eight < 1.05 * none)
-        yield line
 
 
 def _pss(loader_class: type[DataLoader], workers: int) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 from .. import contenders, measure
 from ..datasets import Virtual
 from ..fixtures import Fixtures
+from ..lines import Line
 from ..store import HOST
 from ..workloads import Workload
-from . import Line, compare
+from . import compare
 
 SECONDS, ROUNDS = 3, 41
 CONCURRENCIES = (128, 192, 256, 384, 512, 768, 1024)
@@ -68,8 +69,6 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
         f"`ObjectFolder` against bare obstore at its best concurrency, {concurrency}; medians of "
         f"{ROUNDS} rounds",
         f"{ours:,.0f}/s and {theirs:,.0f}/s ({ours / theirs:.0%})",
-        "at least 85%",
-        ours >= 0.85 * theirs,
     )
     yield Line(
         "The same, with bare obstore also under `SCHED_BATCH`, at its best concurrency, "

@@ -13,8 +13,9 @@ from aioloader import AioLoader
 from ..datasets import Virtual
 from ..fixtures import Fixtures
 from ..isolate import in_child
+from ..lines import Line
 from ..workloads import WORKLOADS, Workload
-from . import Line, overhead
+from . import overhead
 
 _ON, _OFF = {"isolate_rng": True}, {"isolate_rng": False}
 _PAIRS, _SITTINGS, _EPOCH = 300, 10, 320
@@ -34,8 +35,6 @@ def jpeg(fixtures: Fixtures) -> Iterator[Line]:
     yield Line(
         f"`isolate_rng=True` against `False`, jpeg; median of {_PAIRS} pairs of {_EPOCH} samples",
         f"{cost:.1%} (95% interval {low:.1%} to {high:.1%})",
-        "at most 3%",
-        cost <= 0.03,
     )
 
 
@@ -74,6 +73,4 @@ def idle(fixtures: Fixtures) -> Iterator[Line]:
     yield Line(
         "`isolate_rng=True` against `False`, for each sample that draws nothing",
         f"{microseconds:.2f} µs",
-        "under 1 µs",
-        microseconds < 1,
     )

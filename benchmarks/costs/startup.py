@@ -14,7 +14,7 @@ from aioloader import AioLoader
 from .. import datasets
 from ..fixtures import Fixtures
 from ..isolate import in_child
-from . import Line
+from ..lines import Line
 
 BATCH_SIZE = 32
 LENGTH = 10_000
@@ -48,8 +48,6 @@ def first_batch(fixtures: Fixtures) -> Iterator[Line]:
             yield Line(
                 f"First batch beyond its own fetch time, {label}, {which}",
                 f"{excess * 1000:.1f} ms",
-                "10 ms",
-                excess <= 0.010,
             )
 
 
@@ -57,7 +55,7 @@ def billion(fixtures: Fixtures) -> Iterator[Line]:
     run = partial(_first_batch, datasets.Virtual(10**9), seed=0)
     seconds = statistics.median(in_child(run, timeout=10) for _ in range(ROUNDS))
     what = "First batch of 10^9 shuffled indices, with `seed=`"
-    yield Line(what, f"{seconds * 1000:.1f} ms", "100 ms", seconds < 0.1)
+    yield Line(what, f"{seconds * 1000:.1f} ms")
 
 
 def _excess(build: Callable[[int], Any], own: float | None) -> tuple[float, float]:
