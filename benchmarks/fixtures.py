@@ -1,4 +1,4 @@
-"""What the workloads share: the store, the JPEGs and two calibrations. Each is made once."""
+"""What the workloads share: the stores, the JPEGs and two calibrations. Each is made once."""
 
 import importlib.util
 import os
@@ -19,6 +19,7 @@ from .spin import spin
 
 SAMPLE_SECONDS = 0.003
 STEP_SECONDS = 0.025
+THUMBNAIL = 64
 
 # The colour photographs inside scikit-image's wheel. Its others would be downloaded.
 _PHOTOGRAPHS = (
@@ -51,6 +52,13 @@ class Fixtures(ExitStack):
         return self.enter_context(store.serve())
 
     @cached_property
+    def thumbnail_port(self) -> int:
+        """A store whose every object is a JPEG of THUMBNAIL pixels a side."""
+        path = self.folder / "thumbnail.jpg"
+        in_child(partial(_write_jpeg, _PHOTOGRAPHS[0], (THUMBNAIL, THUMBNAIL), path))
+        return self.enter_context(store.serve(path))
+
+    @cached_property
     def jpegs(self) -> Path:
         in_child(partial(_write_jpegs, self.folder / "jpegs"))
         return self.folder / "jpegs"
@@ -78,11 +86,14 @@ def _calibrate(work: Callable[[int], object], trial: int, seconds: float) -> int
 
 
 def _write_jpegs(root: Path) -> None:
-    from PIL import Image
-
-    source = Path(importlib.util.find_spec("skimage").origin).with_name("data")
     for name in _PHOTOGRAPHS:
         folder = root / Path(name).stem
         folder.mkdir(parents=True)
-        image = Image.open(source / name).convert("RGB").resize((500, 375))
-        image.save(folder / "photograph.jpg", quality=90)
+        _write_jpeg(name, (500, 375), folder / "photograph.jpg")
+
+
+def _write_jpeg(name: str, size: tuple[int, int], path: Path) -> None:
+    from PIL import Image
+
+    source = Path(importlib.util.find_spec("skimage").origin).with_name("data")
+    Image.open(source / name).convert("RGB").resize(size).save(path, quality=90)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,14 @@ from .workloads import Workload
 
 # Finalising a run would wait for its workers, and complain of open clients. The child is killed.
 _never_finalised: list[object] = []
+
+T = TypeVar("T")
+
+
+def kept(value: T) -> T:
+    """Hold `value` until the child is killed."""
+    _never_finalised.append(value)
+    return value
 
 
 @dataclass(frozen=True)
@@ -48,13 +56,11 @@ def _job(workload: Workload, samples: float) -> Job:
 
 
 def _run(workload: Workload, batches: Batches, samples: float, limit: float) -> float:
-    job = _job(workload, samples)
+    job = kept(_job(workload, samples))
     torch.manual_seed(0)
     delivered, so_far = 0, 0.0
     start = time.perf_counter()
-    stream = batches(job)
-    _never_finalised.extend((job, stream))
-    for batch in stream:
+    for batch in kept(batches(job)):
         data, labels = batch.values() if isinstance(batch, dict) else batch
         if not len(data) == len(labels) == job.batch_size:
             raise AssertionError(f"a batch of {len(data)} samples, not {job.batch_size}")
