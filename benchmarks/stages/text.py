@@ -1,6 +1,7 @@
 """Tokenising, shuffling and packing text, against Hugging Face datasets' `map` recipe."""
 
 import os
+import re
 import sysconfig
 import time
 import warnings
@@ -10,6 +11,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from aioloader import AioLoader, Pack, Shuffle
@@ -22,7 +25,7 @@ from ..results import describe
 from . import fastest, versus
 
 TOKENIZER = "openai-community/gpt2"
-CHARACTERS = 3_000_000
+CHARACTERS = 2_500_000
 BLOCK, BATCH_SIZE, WINDOW = 1024, 8, 1000
 
 Tokenize = Callable[[dict[str, Any]], dict[str, Any]]
@@ -65,12 +68,12 @@ def text(fixtures: Fixtures) -> Iterator[Line]:
 
 
 def _documents() -> list[str]:
-    """The standard library's source, cut at each pair of blank lines: mostly whole definitions."""
+    """The standard library's source, cut before each class, function and method."""
     documents: list[str] = []
     room = CHARACTERS
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         source = path.read_text("utf-8")
-        documents += filter(None, source.split("\n\n\n"))
+        documents += filter(None, re.split(r"\n\n(?= *(?:class|def) )", source))
         if (room := room - len(source)) <= 0:
             break
     return documents
@@ -107,7 +110,12 @@ def _streaming(dataset: Any, tokenize: Tokenize, num_workers: int) -> Iterator[A
         .map(_group_texts, batched=True)
         .shuffle(seed=0, buffer_size=WINDOW)
     )
-    yield from _dataloader(blocks, num_workers)
+    yield from _dataloader(blocks, num_workers, collate_fn=_stack)
+
+
+def _stack(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """On a mapped stream, `with_format("torch")` makes a tensor of each token, which is slow."""
+    return {"input_ids": torch.from_numpy(np.array([row["input_ids"] for row in rows]))}
 
 
 def _mapped(
@@ -117,11 +125,11 @@ def _mapped(
     options = {"batched": True, "num_proc": num_proc, "keep_in_memory": True}
     tokens = dataset.map(tokenize, remove_columns="text", new_fingerprint="tokens", **options)
     blocks = tokens.map(_group_texts, new_fingerprint="blocks", **options)
-    yield from _dataloader(blocks, num_workers, shuffle=True)
+    yield from _dataloader(blocks.with_format("torch"), num_workers, shuffle=True)
 
 
 def _dataloader(blocks: Any, num_workers: int, **options: Any) -> DataLoader:
     if num_workers:
         options["multiprocessing_context"] = "fork"
         warnings.filterwarnings("ignore", "This DataLoader will create")
-    return DataLoader(blocks.with_format("torch"), BATCH_SIZE, num_workers=num_workers, **options)
+    return DataLoader(blocks, BATCH_SIZE, num_workers=num_workers, **options)

@@ -24,7 +24,7 @@ from ..results import describe
 from ..store import HOST
 from . import fastest, versus
 
-COUNT, BATCH_SIZE = 5120, 32
+COUNT, BATCH_SIZE = 4096, 32
 
 
 class Urls(IterableDataset):
