@@ -129,7 +129,8 @@ class Assembly:
             return Route(0, (), gather, fallback=by_sample)
         if not spec.shape.batched:
             return by_sample
-        together = FetchBlockStep(spec.dataset, options, queues, self._key)
+        planned = spec.sampling.block if self._regroups else None
+        together = FetchBlockStep(spec.dataset, options, queues, self._key, planned)
         return route._replace(steps=(together, *route.steps), fallback=by_sample)
 
     def _stream_settings(self) -> Settings:
@@ -154,7 +155,7 @@ class Assembly:
         first, routed = group[0], self._spec.options.isolate_rng
         queue = self._queues.for_stages(group)
         if first.yields:
-            most_bytes = self._most_bytes / (2 * self._spec.sampling.block)
+            most_bytes = self._most_bytes / 2
             return FlatMapStep(first, queue, self._key, routed, most_bytes)
         if first.executor != "thread":
             return RemoteMapStep(first, queue, self._key, self._remote(first))
@@ -216,10 +217,10 @@ class Assembly:
                 continue
             route = next(routes)
             if route.segment:
-                blocks = blocks_of(entries, route, spec.sampling.block)
-                slots = Segment(scheduler, route.segment, blocks).slots(_entries_of, held)
+                blocks = blocks_of(entries, route, self._block_size(route.segment))
+                slots = Segment(scheduler, route.segment, blocks, True).slots(_entries_of, held)
             else:
-                slots = Segment(scheduler, 0, source.blocks()).slots(source.entries, held)
+                slots = Segment(scheduler, 0, source.blocks(), not spec.shape.stream).slots(source.entries, held)
             if part and part[-1].yields:
                 name, endless = part[-1].name, source if spec.sampling.endless else None
                 entries = Flattener(name, scheduler, resumed.get(name), endless).run(slots)
@@ -228,6 +229,14 @@ class Assembly:
         route = next(routes)
         last = Segment(scheduler, route.segment, batches_of(entries, route), sizes_vary=True)
         return Pipeline(source, last, batcher, work_inline, self.on_demand)
+
+    def _block_size(self, segment: int) -> Callable[[], int]:
+        """Blocks that are not batches grow while samples prove quick and small."""
+        options, planned = self._spec.options, self._spec.sampling.block
+        lookahead = self.lookaheads[segment]
+        if self.on_demand or options.prefetch_factor or options.rate or options.guarded:
+            return lambda: planned
+        return lambda: max(planned, lookahead.roomy_block())
 
     def _windows(self) -> dict[str, Window]:
         ordered = [part for part in self._parts if isinstance(part, Ordered)]
@@ -262,6 +271,7 @@ class Assembly:
             restoring=opening.loaded,
             replaces=spec.options.on_error == "replace",
             wanted=wanted,
+            size=self._block_size(0) if self._regroups else None,
         )
 
 

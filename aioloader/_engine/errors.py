@@ -28,6 +28,8 @@ class ErrorPolicy:
             return Action.DIVIDE if step.fetches else Action.RAISE
         if caught and job.attempt < step.retries:
             return Action.RETRY
+        if step.whole and step.skippable and block.collate is None:
+            return Action.DIVIDE  # samples go on one by one, and so only the bad ones fail
         if not (caught and step.skippable) or self._options.on_error == "raise":
             return Action.RAISE
         if step.whole:

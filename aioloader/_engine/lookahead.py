@@ -9,6 +9,8 @@ from aioloader._engine.work import Block
 
 _UNKNOWN_SAMPLE_BYTES = 4 << 20
 _WIDE = 16
+_LARGEST_BLOCK = 128
+_BLOCK_SECONDS = 0.1
 _MOST_EXTRA_SAMPLES = 8192
 
 
@@ -34,7 +36,8 @@ class Lookahead:
         self.exhausted = False
         self._extra = 0.0
         """Samples added so that a slow one at the front does not idle the rest."""
-        self._used = 0
+        self._seconds = 0.0
+        self._used = self._samples = 0
         self._burst = 0.0
         """How many blocks a batch has lately needed."""
 
@@ -57,6 +60,14 @@ class Lookahead:
         if queue.venue is Venue.LOOP or (queue.limit >= _WIDE and queue.chunk == 1):
             return max(4, 2 * queue.bundle) * queue.limit
         return 2 * queue.limit * min(queue.chunk, self.block_size)
+
+    def roomy_block(self) -> int:
+        """How many samples a block may have, where it is no batch. Each block has a fixed cost."""
+        if not self._samples:
+            return 1
+        sample_bytes = max(8 * (self.sample_bytes or 0), _UNKNOWN_SAMPLE_BYTES)
+        quick = _BLOCK_SECONDS * self._samples / max(self._seconds, 1e-9)
+        return int(min(_LARGEST_BLOCK, quick, self._most_bytes / sample_bytes))
 
     @property
     def has_room(self) -> bool:
@@ -85,7 +96,8 @@ class Lookahead:
 
     def remove(self, block: Block) -> None:
         self.blocks.remove(block)
-        self._used += 1
+        self._used, self._samples = self._used + 1, self._samples + len(block.indices)
+        self._seconds += block.seconds
 
     def end(self) -> None:
         self.exhausted = True

@@ -125,8 +125,11 @@ class StageQueue:
         failed = outcome.error is not None
         if self.chunk_seconds and not (failed or job.step.whole):
             spent = seconds if outcome.computed is None else outcome.computed
-            cost = self.learnt.note_cost(spent / samples)
-            computing = cpu > 0.75 * seconds and cost > self.chunk_seconds / 4
+            learnt, computed = self.learnt, cpu > 0.75 * seconds
+            contended = learnt.limit is not None and learnt.limit.contended
+            learnt.note_computing(computed)
+            cost = learnt.note_cost((cpu if contended else spent) / samples)
+            computing = contended or (computed and cost > self.chunk_seconds / 4)
             self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
         if self.tally is None:
             return

@@ -331,6 +331,8 @@ class Scheduler:
         unfinished = outcome.error is not None or outcome.parked
         samples = (len(block.indices) if step.whole else len(outcome.values) + unfinished) or 1
         queue.record(job, outcome, seconds, cpu, samples)
+        if block.collate is None:
+            block.took(seconds)
         if outcome.size:
             self.segments[block.segment].note_size(outcome.size / samples)
         meters = self.meters

@@ -102,14 +102,16 @@ def notice_of(block: Block, slot: int, item: Item, trail: object) -> Notice | No
     return Notice(faults, trail if slot in block.gone else None) if faults else None
 
 
-def blocks_of(upstream: Iterator[Entry], route: Route, size: int) -> Iterator[Block | Signal]:
+def blocks_of(
+    upstream: Iterator[Entry], route: Route, size: Callable[[], int]
+) -> Iterator[Block | Signal]:
     """Group samples for a later segment. Nothing that comes of them depends on the grouping."""
     number, ended = 0, False
     while not ended:
         entries: list[tuple[int, Entry]] = []
         items: list[Item] = []
-        waits = False
-        while len(entries) < size and not (waits or ended):
+        waits, most = False, size()
+        while len(entries) < most and not (waits or ended):
             entry = next(upstream, Signal.END)
             if isinstance(entry, Item):
                 entries.append((len(items), Item(None, *entry[1:])))

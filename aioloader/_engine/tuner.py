@@ -26,6 +26,7 @@ class Tuner:
         self._was_running = dict.fromkeys(self._queues, False)
         self._idle = dict.fromkeys(self._queues, 0.0)
         self._cpu: dict[StageQueue, float] = {}
+        self._used = dict.fromkeys(self._queues, (now, 0.0))
         self._step_needs_gil = True
         for queue in self._queues:
             queue.begin_tally(now, 0.0)
@@ -95,6 +96,8 @@ class Tuner:
             return
         waited = self._scheduler.waited(now)
         queue.begin_tally(now, waited)
+        used = sum([each.cpu for each in self._queues])
+        (then, before), self._used[queue] = self._used[queue], (now, used)
         samples = tally.samples or 1
         latency = policies.typical_latency(tally.jobs or [(0.0, 1)]) + tally.collating / samples
         if queue.learnt.gil.bound:
@@ -112,6 +115,8 @@ class Tuner:
                 pressed=full and waited - tally.waited > _NOTICEABLE_WAIT * seconds,
                 retried=tally.retried / (tally.retried + tally.samples or 1),
                 load=tally.process_cpu / seconds / self._cores if loading else 0.0,
+                pass_cores=(used - before) / (now - then),
+                computes=queue.learnt.computes,
             )
             limit.observe(seen)
 

@@ -84,7 +84,7 @@ class Block:
         """By slot, for a step that streams."""
         self.scratch: dict[str, Any] = {}
         """For its steps to share. Use only `setdefault`, which needs no lock."""
-        self.read_at = 0.0
+        self.read_at = self.seconds = 0.0
         self._only_faults = False
         self.value: Any = None
         self.ready = self.released = False
@@ -166,6 +166,9 @@ class Block:
         self._sizes[to] += size
         self.size += size - freed
         self.unfinished = len(self.slots) - self._counts[-1]
+
+    def took(self, seconds: float) -> None:
+        self.seconds += seconds
 
     def grow(self, size: float) -> None:
         self.size += size

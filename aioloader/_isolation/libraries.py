@@ -1,5 +1,7 @@
 """Libraries that assume a worker is a process of its own."""
 
+import contextlib
+import copy
 import importlib
 import os
 import sys
@@ -27,6 +29,25 @@ def adapt(names_used: Container[str]) -> None:
     if "fsspec" not in _adapted and hasattr(sys.modules.get("fsspec.asyn"), "reset_lock"):
         _adapted.add("fsspec")
         patching.redirect(sys.modules["fsspec.asyn"].reset_lock, _keep_fsspec_loop)
+
+
+def copy_tokenizer(original: Any) -> Any:
+    """A Rust tokenizer with settings of its own. Sharing the vocabulary saves 0.1 s or more."""
+    with contextlib.suppress(Exception):
+        twin = type(original)(original.model)
+        for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+            if (part := getattr(original, name)) is not None:
+                setattr(twin, name, part)
+        added = original.get_added_tokens_decoder()
+        twin.add_tokens([added[number] for number in sorted(added)])
+        twin.encode_special_tokens = original.encode_special_tokens
+        if original.truncation is not None:
+            twin.enable_truncation(**original.truncation)
+        if original.padding is not None:
+            twin.enable_padding(**original.padding)
+        if repr(sorted(twin.get_added_tokens_decoder().items())) == repr(sorted(added.items())):
+            return twin
+    return copy.deepcopy(original)
 
 
 def _keep_fsspec_loop(original: Any) -> None:

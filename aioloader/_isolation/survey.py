@@ -14,6 +14,7 @@ import torch
 from aioloader._isolation import generators, handles, parts, patching, roles
 from aioloader._isolation.global_draws import Routed
 from aioloader._isolation.kept_generators import Kept
+from aioloader._isolation.libraries import copy_tokenizer
 from aioloader._isolation.roles import Role, is_native_tokenizer, package_of, role_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
@@ -115,7 +116,7 @@ class Survey:
     def _duplicator(self, value: Any, context: _Context) -> Callable[[Any], Any] | None:
         kind = type(value)
         if is_native_tokenizer(kind):
-            return copy.deepcopy
+            return copy_tokenizer
         if self._in_stream:
             if kind in generators.KINDS and not generators.is_global(value):
                 return copy.deepcopy

@@ -17,6 +17,14 @@ class Planned(NamedTuple):
     """`indices` with those that were delivered before a resume."""
 
 
+def joined(blocks: Sequence[Planned]) -> Planned:
+    if len(blocks) == 1:
+        return blocks[0]
+    indices = [index for block in blocks for index in block.indices]
+    positions = [position for block in blocks for position in block.positions]
+    return Planned(indices, positions, blocks[-1].mark._replace(first=blocks[0].mark.first), ())
+
+
 def plan_batches(units: Units, sampling: Sampling) -> Iterator[Planned]:
     """Yield the blocks that the cursor does not count as delivered."""
     progress, world = units.cursor.progress.source, sampling.world

@@ -1,7 +1,8 @@
 """Runs jobs on the consumer's thread: for `num_workers=0`, and handles that accept no other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from time import thread_time
+from typing import Any
 
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
@@ -22,6 +23,15 @@ def _attempt(job: Job, worker: Worker) -> Outcome:
         return job.step.run(job, worker)
     except BaseException as error:
         return Outcome((), error=error)
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, Outcome]) -> Outcome:
+    """For code that serves both kinds of dataset, and never suspends for a blocking one."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        outcome: Outcome = done.value
+    return outcome
 
 
 class InlineRunner(Worker):

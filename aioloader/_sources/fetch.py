@@ -15,6 +15,7 @@ from aioloader._engine.work import Block, Job, Outcome
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 from aioloader._options import Options
 from aioloader._plan import own_state
+from aioloader._runners.inline import run_to_end
 from aioloader._seeds import derive
 from aioloader._shape import awaits
 from aioloader._sizes import size_of, size_of_all
@@ -91,29 +92,52 @@ class FetchStep(_Fetch):
 
 
 class FetchBlockStep(_Fetch):
-    """One `__getitems__` call."""
+    """One `__getitems__` call.
+
+    A call draws from the stream of its first sample. So a block that was joined from several, by
+    timing, is fetched again in its planned parts if its call turns out to draw.
+    """
 
     whole = True
 
     def __init__(
-        self, dataset: Any, options: Options, queues: Sequence[StageQueue], key: int
+        self,
+        dataset: Any,
+        options: Options,
+        queues: Sequence[StageQueue],
+        key: int,
+        planned: int | None,
     ) -> None:
+        """`planned` is the size of the parts, where blocks may be joined."""
         super().__init__(dataset, options, queues, key, "batch")
-
-    def _enter(self, block: Block) -> RngContext:
-        position = block.positions[0] if block.positions else -1
-        RNG_CONTEXT.set(context := RngContext(self._key, position, self._options.isolate_rng))
-        return context
+        self._planned = planned
 
     def _fetch(self, job: Job, worker: Worker) -> Outcome:
-        context, began = self._enter(job.block), perf_counter()
-        samples = worker.state.dataset.__getitems__(list(job.block.indices))
-        return _split(samples, job.block, context, perf_counter() - began)
+        return run_to_end(self._call(job.block, worker.state.dataset, awaited=False))
 
-    async def run_async(self, job: Job, worker: Worker) -> Outcome:
-        context = self._enter(job.block)
-        samples = await self._dataset.__getitems__(list(job.block.indices))
-        return _split(samples, job.block, context, 0.0)
+    def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
+        return self._call(job.block, self._dataset, awaited=True)
+
+    async def _call(self, block: Block, dataset: Any, awaited: bool) -> Outcome:
+        began, count, plan = perf_counter(), len(block.indices), block.mark
+        size = self._planned if self._planned and plan.drew else count or 1
+        while True:
+            parts = []
+            for at in range(0, count or 1, size):
+                position = block.positions[at] if count else -1
+                context = RngContext(self._key, position, self._options.isolate_rng)
+                RNG_CONTEXT.set(context)
+                try:
+                    part = dataset.__getitems__(block.indices[at : at + size])
+                    parts.append(await part if awaited else part)
+                except (StopIteration, StopAsyncIteration) as error:
+                    return Outcome((), error=error)
+                if context.made:
+                    plan.drew.append(True)
+            if not (plan.drew and self._planned and size > self._planned):
+                samples = parts[0] if len(parts) == 1 else [s for part in parts for s in part]
+                return _split(samples, block, perf_counter() - began)
+            size = self._planned
 
 
 class GatherStep(Step):
@@ -133,11 +157,9 @@ class GatherStep(Step):
         return self._collating.finish(batch)
 
 
-def _split(samples: Any, block: Block, context: RngContext, seconds: float) -> Outcome:
+def _split(samples: Any, block: Block, seconds: float) -> Outcome:
     if type(samples) is CoroutineType:
         refuse_coroutines([samples])
-    if context.made:
-        block.mark.drew.append(True)
     listed = isinstance(samples, list | tuple)
     if len(block.steps) == 1 and block.collate is not None:  # it may be a batch already
         if listed and samples and type(samples[0]) is CoroutineType:

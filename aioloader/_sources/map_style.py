@@ -1,13 +1,13 @@
 """A map-style dataset as a source: plans blocks of indices, and counts those that have gone on."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from aioloader._engine.protocols import Item, Restored, Signal
 from aioloader._engine.work import Action, Block, Fault, Route
-from aioloader._plan.batches import plan_batches
+from aioloader._plan.batches import Planned, joined, plan_batches
 from aioloader._plan.cursor import Mark, SourceProgress
 from aioloader._plan.fitting import readers_differ
 from aioloader._plan.held import Held, Lot, Origin, Start
@@ -44,8 +44,12 @@ class MapSource:
         restoring: bool,
         replaces: bool,
         wanted: set[Any],
+        size: Callable[[], int] | None,
     ) -> None:
-        """With `readers`, blocks are dealt to that many in turn, and their states are kept."""
+        """With `readers`, blocks are dealt to that many in turn, and their states are kept.
+
+        `size` gives how many samples a block may have, if the planned ones may be joined.
+        """
         cursor = units.cursor
         self._units, self._sampling, self._route, self._readers = units, sampling, route, readers
         self.progress, self._wanted = cursor.progress.source, wanted
@@ -57,6 +61,7 @@ class MapSource:
         self._restore = copies if restoring and copies else (None,) * readers
         if readers and not copies:
             self.progress = self.progress._replace(copies=(cursor.dataset_state,) * readers)
+        self._size = None if readers or self._needs_neighbours else size
         self._numbers = itertools.count()
         self._rereading = 0
 
@@ -68,7 +73,7 @@ class MapSource:
         if self._held is not None:
             yield from self._read_again(self._held)
         try:
-            for indices, positions, mark, neighbours in plan_batches(self._units, self._sampling):
+            for indices, positions, mark, neighbours in self._planned():
                 plan, reader = Plan(indices, mark), None
                 if self._readers:
                     reader = mark.first // self._sampling.block % self._readers
@@ -87,6 +92,19 @@ class MapSource:
             block = self._empty()
             block.fail(Fault(error, Action.RAISE, "sampler", ()))
             yield block
+
+    def _planned(self) -> Iterator[Planned]:
+        planned, parts = plan_batches(self._units, self._sampling), list[Planned]()
+        try:
+            for part in planned:
+                parts.append(part)
+                if self._size is None or (len(parts) + 1) * self._sampling.block > self._size():
+                    block, parts = joined(parts), []
+                    yield block
+        except Exception:  # the sampler's, which comes after the indices that it gave
+            yield from parts
+            raise
+        yield from parts
 
     def _empty(self) -> Block:
         return Block(next(self._numbers), self._route._replace(steps=()), [], (), Plan(()))
@@ -139,6 +157,8 @@ class MapSource:
         progress = self.taken(block)
         again = plan.covers is None and self._rereading > 0
         self._rereading -= again
+        if plan.drew:
+            self._size = None
         lot = Lot(block.positions, plan.indices, whole=self._needs_neighbours or plan.drew)
         origins = [Origin(lot, slot) for slot in block.slots]
         if again and not plan.wanted:

@@ -11,6 +11,7 @@ from aioloader._errors import warn
 from aioloader._plan.cursor import ReaderMark, SourceProgress
 from aioloader._plan.held import Held, Lot, Origin, Start
 from aioloader._plan.sampling import check_agreement, gather
+from aioloader._runners.inline import run_to_end
 from aioloader._sources.reader import Request, Settings, StreamReader
 
 
@@ -26,11 +27,7 @@ class ReadStep(Step):
         return {self._queues[block.reader or 0]: slots}
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        try:
-            self.run_async(job, worker).send(None)
-        except StopIteration as done:
-            outcome: Outcome = done.value
-        return outcome
+        return run_to_end(self.run_async(job, worker))
 
     async def run_async(self, job: Job, worker: Worker) -> Outcome:
         return await self._readers[job.block.reader or 0].read(worker, job.block.mark)

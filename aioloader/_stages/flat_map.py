@@ -75,7 +75,7 @@ class FlatMapStep(Step):
     def __init__(
         self, function: Function, queue: StageQueue, key: int, routed: bool, most_bytes: float
     ) -> None:
-        """`most_bytes` is for one sample's waiting outputs."""
+        """`most_bytes` is for the waiting outputs of one block."""
         super().__init__((function.name,), queue)
         self.retries = function.settings.retries
         self._number, self._key = function.number, key_of(function, key)
@@ -83,7 +83,7 @@ class FlatMapStep(Step):
 
     def _enter(self, block: Block, slot: int, worker: Worker) -> Outputs:
         outputs: Outputs = block.outputs.get(slot) or block.open_outputs(
-            slot, Outputs(self._most_bytes)
+            slot, Outputs(self._most_bytes / len(block.indices))
         )
         if outputs.iterator is None:
             iterator = worker.state.functions[self._number](block.values[slot])

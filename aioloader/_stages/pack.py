@@ -1,5 +1,7 @@
 """`Pack`: joins token sequences and cuts them into blocks of one length."""
 
+import array
+import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -104,10 +106,13 @@ class _Packer(Window):
 
 def _tokens_of(sample: Any) -> NDArray[np.int64]:
     """A copy, since the sample's own memory may be used again."""
-    if isinstance(sample, Mapping):
+    if isinstance(sample, dict | Mapping):
         if "input_ids" not in sample:
             raise TypeError(f'Pack needs "input_ids" in a dict, and this one has {list(sample)}')
         sample = sample["input_ids"]
+    if type(sample) is list:
+        with contextlib.suppress(TypeError, OverflowError):  # explained below
+            return np.frombuffer(array.array("q", sample), np.int64)
     if isinstance(sample, str):
         raise TypeError("Pack needs token ids and was given text; put a tokeniser before it")
     if isinstance(sample, bytes | bytearray):

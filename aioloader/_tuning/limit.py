@@ -13,6 +13,7 @@ _FULL_LOAD = 1.1
 """Over 1, so that a limit still grows while latency holds, if other work fills the cores."""
 _BUSY = 0.7
 _COMPUTING = 0.75
+_SOMETIMES = 0.03
 _OVERLOADED = 2.6
 _THROTTLED = 0.15
 _CHEAP_SECONDS = 50e-6
@@ -34,6 +35,10 @@ class Observation(NamedTuple):
     retried: float = 0.0
     load: float = 0.0
     """The share of its cores that the process used, or 0 if the consumer may have used them."""
+    pass_cores: float = 0.0
+    """The cores that all the queues of the pass used."""
+    computes: float = 0.0
+    """The share of its recent jobs that never waited."""
 
 
 @dataclass(slots=True)
@@ -53,6 +58,8 @@ class ConcurrencyLimit:
     gil: bool = True
     base: float | None = None
     computing: bool = False
+    contended: bool = False
+    """Its jobs seem to wait, but for the GIL, so more threads would only make them wait longer."""
     descent: float | None = None
     """While halving the limit in search of `base`, the latency before the last halving."""
     ceiling: float = math.inf
@@ -140,7 +147,12 @@ class ConcurrencyLimit:
         assert self.cores is not None
         self.computing = seen.cpu > _COMPUTING * base
         idle = seen.cores_used < 0.4 and seen.latency > _CHEAP_SECONDS
-        if seen.pressed and idle and self.limit < self.opening:
+        light = self.gil and _CHEAP_SECONDS <= seen.cpu < _HEAVY_SECONDS
+        self.contended = light and seen.pass_cores > _BUSY and seen.computes > _SOMETIMES
+        if self.contended and not (self.computing and self.limit == 1):
+            self.computing = True
+            self._set(min(self.limit, self.cores))
+        elif seen.pressed and idle and self.limit < self.opening:
             self.base, self.computing = seen.latency, False
             self._set(self.opening)
         elif self.gil and seen.cpu < _CHEAP_SECONDS and seen.latency < 4 * seen.cpu:

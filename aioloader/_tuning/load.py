@@ -19,6 +19,11 @@ class Learnt:
     gil: GilWatch = field(default_factory=GilWatch)
     cost: float | None = None
     """Seconds a sample."""
+    computes: float = 0.0
+    """The share of recent jobs that spent their time on the CPU."""
+
+    def note_computing(self, computed: bool) -> None:
+        self.computes += (computed - self.computes) / 32
 
     def note_cost(self, seconds: float) -> float:
         self.cost = (seconds + (self.cost or seconds)) / 2
@@ -29,7 +34,7 @@ class Learnt:
         limit = copy.copy(self.limit)
         if limit is not None and fresh.limit is not None:
             limit.fit(fresh.limit)
-        return type(self)(limit, self.pacer, copy.copy(self.gil), self.cost)
+        return type(self)(limit, self.pacer, copy.copy(self.gil), self.cost, self.computes)
 
 
 @dataclass(slots=True)
