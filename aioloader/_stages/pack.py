@@ -1,7 +1,7 @@
 """`Pack`: joins token sequences and cuts them into blocks of one length."""
 
-import array
 import contextlib
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from aioloader._engine.protocols import Item, Window
 from aioloader._options import check_int
@@ -41,10 +40,16 @@ class Pack(OrderedStage):
 
 
 class _Packer(Window):
-    """A block's key is the offset into its first document, and then the documents' keys."""
+    """A block's key is the offset into its first document, and then the documents' keys.
+
+    Tokens are kept in the standard library's arrays, since each numpy call would let go of the GIL.
+    """
 
     def __init__(self, length: int) -> None:
-        self._length, self._positions = length, np.arange(length, dtype=np.int64)
+        self._length, self._positions = (
+            length,
+            array("q", np.arange(length, dtype=np.int64).tobytes()),
+        )
         self._documents: deque[Item] = deque()
         self._offset = self._tokens = 0
 
@@ -65,22 +70,22 @@ class _Packer(Window):
 
     def _block(self, offset: int, documents: Iterable[Item]) -> Item:
         used: list[Item] = []
-        pieces, room = [], self._length
+        ids, positions = array("q"), array("q")
         for document in documents:
             start = 0 if used else offset
-            pieces.append(document.value[start : start + room])
+            ids += document.value[start : start + self._length - len(ids)]
+            positions += self._positions[: len(ids) - len(positions)]
             used.append(document)
-            if not (room := room - len(pieces[-1])):
+            if len(ids) == self._length:
                 break
-        if room:
+        else:
             raise RuntimeError(
                 "cannot resume: a document that Pack had used is shorter now. The stages before "
                 "it must give the same outputs for the same input and draws"
             )
-        positions = np.concatenate([self._positions[: len(piece)] for piece in pieces])
         value = {
-            "input_ids": torch.from_numpy(np.concatenate(pieces)),
-            "position_ids": torch.from_numpy(positions),
+            "input_ids": torch.frombuffer(ids, dtype=torch.int64),
+            "position_ids": torch.frombuffer(positions, dtype=torch.int64),
         }
         key, first = (offset, *[document.key for document in used]), used[0]
         position = derive(first.position, "block", offset)
@@ -104,15 +109,15 @@ class _Packer(Window):
                 self.put(found[key])
 
 
-def _tokens_of(sample: Any) -> NDArray[np.int64]:
+def _tokens_of(sample: Any) -> "array[int]":
     """A copy, since the sample's own memory may be used again."""
     if isinstance(sample, dict | Mapping):
         if "input_ids" not in sample:
             raise TypeError(f'Pack needs "input_ids" in a dict, and this one has {list(sample)}')
         sample = sample["input_ids"]
-    if type(sample) is list:
+    if isinstance(sample, list | array):
         with contextlib.suppress(TypeError, OverflowError):  # explained below
-            return np.frombuffer(array.array("q", sample), np.int64)
+            return array("q", sample)
     if isinstance(sample, str):
         raise TypeError("Pack needs token ids and was given text; put a tokeniser before it")
     if isinstance(sample, bytes | bytearray):
@@ -125,4 +130,4 @@ def _tokens_of(sample: Any) -> NDArray[np.int64]:
             f"{tokens.shape} and type {tokens.dtype}. Give it one document at a time; a tokeniser "
             "adds a batch dimension when it is called with return_tensors="
         )
-    return tokens.astype(np.int64)
+    return array("q", tokens.astype(np.int64, copy=False).tobytes())
