@@ -6,6 +6,7 @@ import contextlib
 import copy
 import inspect
 import os
+import warnings
 import weakref
 from collections.abc import (
     AsyncIterable,
@@ -108,7 +109,7 @@ class AioLoader(DataLoader[T_co]):
         generator: Gives the base seed and the shuffle, where there is no `seed`.
         prefetch_factor: Batches read ahead for each worker. `None` tunes the look-ahead.
         persistent_workers: Keep the threads and their copies of the dataset between passes.
-        pin_memory_device: Accepted, with no effect: memory is pinned for the current accelerator.
+        pin_memory_device: Has no effect, and warns: memory is pinned for the current accelerator.
         in_order: With `False`, batches are delivered as they become ready.
         transform: A function of one sample, plain or `async def`, or a list of stages: such
             functions, generator functions, `Stage`, `Shuffle` and `Pack`.
@@ -247,6 +248,13 @@ class AioLoader(DataLoader[T_co]):
                 "concurrency= has no effect here: it limits the fetches of an async map-style "
                 "dataset, and async stages. For blocking code use num_workers= or "
                 "Stage(fn, concurrency=), and move a stream's waits to an async transform="
+            )
+        if pin_memory_device:
+            # The category and the opening words are DataLoader's, so existing filters still apply.
+            warnings.warn(
+                "pin_memory_device is deprecated and has no effect: memory is pinned for the "
+                "current accelerator. Choose that with torch.accelerator.set_device_index()",
+                stacklevel=2,
             )
         self._epochs = Epochs()
         self._start_afresh()

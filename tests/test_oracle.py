@@ -299,3 +299,8 @@ def test_pin_memory_pins_or_warns_as_dataloader_does():
     assert (
         batch.is_pinned() if torch.cuda.is_available() else "pin_memory" in str(caught[0].message)
     )
+
+
+def test_pin_memory_device_has_no_effect_and_says_so():
+    with pytest.warns(UserWarning, match="pin_memory_device is deprecated"):
+        assert flat(AioLoader(range(2), pin_memory_device="cuda")) == [0, 1]
