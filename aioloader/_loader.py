@@ -22,7 +22,7 @@ from concurrent.futures import Executor
 from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from aioloader import _lightning
 from aioloader._batching.by_budget import Budget
@@ -37,6 +37,7 @@ from aioloader._plan import checkpoint, own_state
 from aioloader._plan.epochs import Epochs
 from aioloader._plan.fitting import fitted
 from aioloader._plan.permutation import SeededSampler
+from aioloader._repr import describe
 from aioloader._runners import pool
 from aioloader._shape import is_stream
 from aioloader._stages.chain import OrderedStage, Stage
@@ -51,7 +52,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 _EXIT_SECONDS = 5.0
 """How long closing waits for a dataset's `__aexit__`."""
-_NOT_SHOWN = ("self", "dataset", "batch_size", "sampler", "batch_sampler", "collate_fn")
 _UNPICKLED = ("_resources", "_watch", "_newest", "_learnt")
 
 
@@ -289,17 +289,7 @@ class AioLoader(DataLoader[T_co]):
             )
 
     def __repr__(self) -> str:
-        shown = [type(self.dataset).__name__]
-        if self.batch_size is not None and self.budget is None:
-            shown.append(f"batch_size={self.batch_size}")
-        if isinstance(self.sampler, RandomSampler):
-            shown.append("shuffle=True")
-        for name, parameter in inspect.signature(AioLoader.__init__).parameters.items():
-            value = vars(self).get(name, parameter.default)
-            given = not isinstance(value, Auto) and value is not parameter.default
-            if given and name not in _NOT_SHOWN and value != parameter.default:
-                shown.append(f"{name}={_short(value)}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return describe(self, inspect.signature(AioLoader.__init__))
 
     def _spec(self) -> Spec:
         return Spec.of(self)
@@ -350,11 +340,15 @@ class AioLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been delivered so far, as a small dict. It changes nothing."""
+        return checkpoint.encode(self._checkpoint())
+
+    def _checkpoint(self) -> checkpoint.Checkpoint:
+        """Unlike its stored form, this costs the same however much the stages hold."""
         spec = self._spec_for_state()
         work = self._newest() if self._newest else None
         cursor = work.unstarted_cursor() if work else None
         epochs, unused = self._epochs.peek(spec.sampling), _lightning.holds_a_batch()
-        return checkpoint.encode(epochs.save(spec.subject, self._length(spec), cursor, unused))
+        return epochs.save(spec.subject, self._length(spec), cursor, unused)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state_dict`. If it is refused, nothing changes."""
@@ -441,13 +435,3 @@ class AioLoader(DataLoader[T_co]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_ADDED_SINCE_FORMAT_1 | state)
         self._start_afresh()
-
-
-def _short(value: Any) -> str:
-    """Functions and large objects are shown by name."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_short, value))}]"
-    if isinstance(value, Stage):
-        return f"Stage({value.name or _short(value.fn)})"
-    named = callable(value) or isinstance(value, Executor | torch.Generator)
-    return getattr(value, "__name__", type(value).__name__) if named else repr(value)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aioloader._engine.work import Action, Block, Fault, Job
+from aioloader._engine.work import Action, Block, Fault, Job, Outcome
 from aioloader._errors import annotated
 from aioloader._options import Options
 from aioloader._seeds import derive
@@ -22,7 +22,31 @@ class ErrorPolicy:
     def skips(self, error: BaseException) -> bool:
         return self._options.on_error != "raise" and self.catches(error)
 
-    def decide(self, job: Job, slot: int, caught: bool) -> Action:
+    def apply(self, job: Job, slots: Sequence[int], outcome: Outcome, caught: bool) -> Action:
+        """Note the failure of `slots` in their block. What is to be run again is left to do."""
+        assert outcome.error is not None
+        block, step = job.block, job.step
+        slot = 0 if step.whole else slots[0]
+        action = self._decide(job, slot, caught)
+        if action in (Action.DIVIDE, Action.REPLACE):
+            block.fall_back()
+        if action in (Action.RETRY, Action.DIVIDE):
+            return action
+        indices = [outcome.read.mark.items] if outcome.read else [block.indices[s] for s in slots]
+        stage, reader = outcome.stage or step.name, block.reader if block.read_at else None
+        again = 0 if step.whole else len(block.faults.get(slot, ()))
+        fault = Fault(outcome.error, action, stage, indices, step.whole, reader, again)
+        if action is Action.RAISE and (step.whole or block.collate is not None):
+            block.fail(fault, slot)
+            return action
+        block.record(slot, fault)
+        if action is Action.REPLACE:
+            block.substitute(slot, self._substitute(block, slot))
+        else:
+            block.leave_out(job.at, slot)
+        return action
+
+    def _decide(self, job: Job, slot: int, caught: bool) -> Action:
         block, step = job.block, job.step
         if step is block.collate:
             return Action.DIVIDE if step.fetches else Action.RAISE
@@ -39,7 +63,7 @@ class ErrorPolicy:
         spent = len(block.faults.get(slot, ())) >= _MOST_SUBSTITUTES
         return Action.RAISE if spent else Action.REPLACE
 
-    def substitute(self, block: Block, slot: int) -> Any:
+    def _substitute(self, block: Block, slot: int) -> Any:
         """The index for a slot whose latest failure has been recorded."""
         choices, failures = self._substitutes or block.neighbours, len(block.faults[slot])
         choice = derive(self._key, "substitute", block.positions[slot], failures)

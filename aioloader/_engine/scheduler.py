@@ -14,9 +14,10 @@ from typing import Any
 
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.lookahead import Lookahead
+from aioloader._engine.measuring import measure
 from aioloader._engine.protocols import Runner, Worker
-from aioloader._engine.queue import StageQueue, Venue
-from aioloader._engine.work import Action, Block, Fault, Job, Outcome
+from aioloader._engine.queue import StageQueue
+from aioloader._engine.work import Action, Block, Job, Outcome
 from aioloader._seeds import derive
 from aioloader._stats.meters import Meters
 from aioloader._tuning.policies import backoff
@@ -307,7 +308,7 @@ class Scheduler:
         block, before = job.block, job.block.size
         if outcome.read is not None:
             block.was_read(outcome.read, now)
-        self._measure(job, outcome, now, cpu)
+        measure(job, outcome, now, cpu, self.segments[block.segment], self.meters)
         if outcome.fatal:
             self.fatal = self.fatal or outcome.error
             self.defer(self.wake_consumer)
@@ -325,32 +326,6 @@ class Scheduler:
         if (job.step.streams or outcome.read or outcome.error is not None) and block.streaming:
             self._announce(block)
         return self._move_on(block, job.step is block.collate and outcome.error is None)
-
-    def _measure(self, job: Job, outcome: Outcome, now: float, cpu: float) -> None:
-        block, step, queue, seconds = job.block, job.step, job.queue, now - job.began
-        unfinished = outcome.error is not None or outcome.parked
-        samples = (len(block.indices) if step.whole else len(outcome.values) + unfinished) or 1
-        queue.record(job, outcome, seconds, cpu, samples)
-        if block.collate is None:
-            block.took(seconds)
-        if outcome.size:
-            self.segments[block.segment].note_size(outcome.size / samples)
-        meters = self.meters
-        if step is block.collate and not step.fetches:
-            meters.note_job(
-                step.names, (), 1, seconds, 1 if queue.venue is Venue.LOOP else queue.limit
-            )
-        else:
-            counted = samples - outcome.parked
-            meters.note_job(step.names, outcome.shares, counted, seconds, queue.limit)
-        if seconds > meters.slow_from and not step.whole:
-            for took, slot in [(seconds, job.slots[0])] if len(job.slots) == 1 else outcome.slow:
-                if took > meters.slow_from:
-                    meters.note_slow(took, block.positions[slot], block.indices[slot])
-        if meters.spans is not None and job.worker is not None:
-            slots = range(len(block.indices)) if step.whole else job.slots[:samples]
-            indices = [block.indices[slot] for slot in slots]
-            meters.note_span(step.names, outcome.shares, job.worker.name, job.began, now, indices)
 
     def _settle(self, job: Job, outcome: Outcome, caught: bool) -> None:
         block, step, error = job.block, job.step, outcome.error
@@ -398,33 +373,13 @@ class Scheduler:
                 job.queue.put(job.again(job.slots, attempt), urgent=True)
 
     def _fail(self, job: Job, slots: Sequence[int], outcome: Outcome, caught: bool) -> None:
-        assert outcome.error is not None
-        block, step = job.block, job.step
-        slot = 0 if step.whole else slots[0]
-        action = self.policy.decide(job, slot, caught)
+        action = self.policy.apply(job, slots, outcome, caught)
         if action is Action.RETRY:
             self._retry(job.again(slots, job.attempt + 1))
-            return
-        if action is Action.DIVIDE:
-            block.fall_back()  # the retries are spent, so each sample gets one attempt
-            self.defer(functools.partial(self._queue_again, block, slots, job.attempt))
-            return
-        indices = [block.indices[slot] for slot in slots]
-        if outcome.read is not None:
-            indices = [outcome.read.mark.items]
-        stage, reader = outcome.stage or step.name, block.reader if block.read_at else None
-        again = 0 if step.whole else len(block.faults.get(slot, ()))
-        fault = Fault(outcome.error, action, stage, indices, step.whole, reader, again)
-        if action is Action.RAISE and (step.whole or block.collate is not None):
-            block.fail(fault, slot)
-            return
-        block.record(slot, fault)
-        if action is Action.REPLACE:
-            block.substitute(slot, self.policy.substitute(block, slot))
-            block.fall_back()
-            self._restart(job, [slot])
-        else:
-            block.leave_out(job.at, slot)
+        elif action is Action.DIVIDE:  # the retries are spent, so each sample gets one attempt
+            self.defer(functools.partial(self._queue_again, job.block, slots, job.attempt))
+        elif action is Action.REPLACE:
+            self._restart(job, slots)
 
     def _retry(self, job: Job) -> None:
         now = self._clock()

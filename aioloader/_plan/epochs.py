@@ -179,7 +179,12 @@ class Epochs:
         """
         dataset, sampling, options = subject
         cursor = cursor or self.resume or self.current
-        moved_on = self.told is not None and (cursor is self.current or cursor.epoch != self.told)  # type: ignore[union-attr]
+        if (
+            cursor
+            and self.told is not None
+            and (cursor is self.current or cursor.epoch != self.told)
+        ):
+            cursor = None  # the program has since named an epoch to begin
         # The program may have told the dataset another epoch itself.
         epoch = getattr(dataset, "epoch", None) if self.dataset_epoch is not None else None
         stale = type(epoch) is int and epoch != self.dataset_epoch
@@ -193,7 +198,7 @@ class Epochs:
             cursor=None,
             dataset_epoch=None if stale else self.dataset_epoch,
         )
-        if cursor is None or moved_on:
+        if cursor is None:
             return replace(
                 saved,
                 generators=[generators.dump(g) for g in sampling.generators(options)],
@@ -204,8 +209,10 @@ class Epochs:
             )
         if unused_batch and cursor.previous is not None:
             cursor = replace(cursor, progress=cursor.previous, reading=True)
-        cursor = replace(cursor, progress=settled(cursor.progress))
-        cursor, state = _with_dataset_state(cursor, subject, cursor is self.resume)
+        loaded = cursor is self.resume
+        progress = settled(cursor.progress) if cursor.progress.source.copies else cursor.progress
+        cursor = replace(cursor, progress=progress)
+        cursor, state = _with_dataset_state(cursor, subject, loaded)
         return replace(saved, epoch=cursor.epoch, cursor=cursor, dataset_state=state)
 
     def load(self, saved: Checkpoint, subject: Subject) -> None:

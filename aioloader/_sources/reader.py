@@ -13,21 +13,19 @@ from typing import Any, NamedTuple
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Outcome, Read
 from aioloader._errors import annotated
-from aioloader._isolation.copies import Copy
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, WorkerRngContext
 from aioloader._isolation.stream_draws import ItemRngContext
-from aioloader._isolation.survey import Survey
 from aioloader._plan import libraries, own_state
 from aioloader._plan.cursor import Cursor, ReaderMark, Snapshot
 from aioloader._plan.sampling import Sampling
 from aioloader._sizes import size_of_all
 from aioloader._sources.digests import digest
+from aioloader._sources.probe import Closer, first_digests
 from aioloader._tree import fingerprints
 from aioloader._tuning.pacer import Pacer
 
 _DIGESTED_FIRST = 64
 _DIGESTED_EVERY = 16
-_PROBED = 32
 _LONGEST_NAP = 0.1
 
 _END: Any = object()
@@ -185,10 +183,10 @@ class StreamReader:
             self._context.load(snapshot.generators)
 
     def _hold(self, iterator: Any) -> None:
-        self._worker.forget(_Closer(self._iterator))
+        self._worker.forget(Closer(self._iterator))
         self._iterator = iterator
         if iterator is not self._dataset:
-            self._worker.adopt(_Closer(iterator))
+            self._worker.adopt(Closer(iterator))
 
     def _next_round(self) -> None:
         self._round, self._ended = self._round + 1, False
@@ -202,31 +200,9 @@ class StreamReader:
         self._hold(own_state.begin(self._dataset))
 
     async def _probe(self) -> None:
-        """Ranks split a stream by counting, so note how a copy of it begins, to compare."""
-        survey = Survey(stream=self._dataset)
-        survey.add("dataset", self._dataset)
-        copy = Copy(survey, [])
-        if survey.consumable or (twin := copy.of(self._dataset)) is self._dataset:
-            return
         keyed = ItemRngContext(self._context.key, True) if self._keyed else None
-        RNG_CONTEXT.set(keyed or self._worker_context())
-        iterator = None
-        with contextlib.suppress(Exception):  # the real reading reports it, at its place
-            iterator = own_state.begin(twin)
-            while len(self._expected) < _PROBED:
-                if keyed is not None:
-                    keyed.begin_item(len(self._expected))
-                if self._settings.pacer is not None:
-                    await self._pace(self._settings.pacer)
-                item = await anext(iterator) if self._settings.awaited else next(iterator)
-                self._expected.append(digest(item))
-        await self._close(iterator)
-        copy.dispose()
-
-    async def _close(self, iterator: Any) -> None:
-        closer = _Closer(None if iterator is self._dataset else iterator)
-        with contextlib.suppress(Exception):
-            await closer.aclose() if self._settings.awaited else closer.close()
+        context, awaited = keyed or self._worker_context(), self._settings.awaited
+        self._expected = await first_digests(self._dataset, context, awaited, self._pace)
 
     async def _replay(self, wanted: set[int]) -> None:
         """Read up to the mark, keeping the `wanted` items, and check that they came as before."""
@@ -276,12 +252,13 @@ class StreamReader:
             if keyed is not None:
                 keyed.begin_item(number)
             if pacer is not None:
-                await self._pace(pacer)
+                await self._pace()
             item = await anext(self._iterator, _END) if awaited else next(self._iterator, _END)
             if self._deferred or (item is _END and self._may_be_spent):
                 # That was the rest of the iteration that its state came from, not a new one.
                 self._deferred = self._may_be_spent = False
-                await self._close(self._iterator)
+                if self._iterator is not self._dataset:
+                    await Closer(self._iterator).quietly(awaited)
                 self._begin_again()
                 continue
             if item is _END:
@@ -318,8 +295,9 @@ class StreamReader:
                 "augmentation to transform=, as in transform=[Shuffle(1000), augment]"
             )
 
-    async def _pace(self, pacer: Pacer) -> None:
-        while not (pacer.try_start(now := time.perf_counter()) or self._worker.stopping):
+    async def _pace(self) -> None:
+        pacer = self._settings.pacer
+        while pacer and not (pacer.try_start(now := time.perf_counter()) or self._worker.stopping):
             nap = max(0.0, min(pacer.due - now, _LONGEST_NAP))
             await asyncio.sleep(nap) if self._settings.awaited else time.sleep(nap)
 
@@ -384,24 +362,3 @@ class StreamReader:
             where = f"in the fetch stage, while reading worker {self._number}'s stream again"
             return Outcome((), error=annotated(error, where), fatal=True)
         return Outcome((), error=error, read=Read([], (), mark if self._verified else self._start))
-
-
-class _Closer:
-    """Lets a worker close any iterator when its pass stops."""
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-
-    def __hash__(self) -> int:
-        return id(self._iterator)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Closer) and other._iterator is self._iterator
-
-    def close(self) -> None:
-        if hasattr(self._iterator, "close"):
-            self._iterator.close()
-
-    async def aclose(self) -> None:
-        if hasattr(self._iterator, "aclose"):
-            await self._iterator.aclose()

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
 from aioloader import AioLoader
+from aioloader._plan import checkpoint
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -169,9 +170,9 @@ class PreparedLoader(DataLoader[Any]):
             self.gradient_state._remove_dataloader(self)
 
     def _mark(self) -> None:
-        state = self.loader.state_dict()
-        self._upcoming_epoch = state["epoch"] + 1
-        self._seen = {"loader": state, "finished": None}
+        saved = self.loader._checkpoint()
+        self._upcoming_epoch = saved.epoch + 1
+        self._seen = {"loader": saved, "finished": None}
 
     def _reach_end(self) -> None:
         state = self.loader.state_dict()
@@ -187,6 +188,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the program has received so far."""
+        if self._seen is not None and isinstance(self._seen["loader"], checkpoint.Checkpoint):
+            return {**self._seen, "loader": checkpoint.encode(self._seen["loader"])}
         if self._seen is not None:
             return copy.deepcopy(self._seen)
         return {"loader": self.loader.state_dict(), "finished": None}
