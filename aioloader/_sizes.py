@@ -30,6 +30,12 @@ _MOST_OBJECTS = 4096
 def size_of(value: Any) -> float:
     """Long runs of small things are judged by a few of them."""
     try:
+        if type(value) in _SEQUENCES and len(value) <= _EVERY_UP_TO:  # the usual sample, quickly
+            total = 0.0
+            for part in value:
+                plain = type(part) is Tensor and part.layout is strided
+                total += part.nbytes if plain else _size(part, 1, set())
+            return total
         return _size(value, 0, set())
     except Exception:  # an estimate must not fail a sample
         return sys.getsizeof(object())

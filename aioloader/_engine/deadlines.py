@@ -30,11 +30,19 @@ class Deadlines:
             self._hedge_after = policies.hedge_after(scheduler.meters.stages["fetch"].recent)
             self._hedge_review = now + (0.1 if self._hedge_after < math.inf else 0.0)
         if options.guarded:
-            for job in [job for job in scheduler.running if job.step.fetches]:
-                if job in scheduler.running:
+            soonest = min(self._hedge_after, options.sample_timeout or math.inf)
+            for job in list(scheduler.running):  # oldest first
+                if now < job.began + soonest:
+                    due = min(due, max(job.began + soonest, now + _HEDGE_GRAIN))
+                    break
+                if job.step.fetches and job in scheduler.running:
                     due = min(due, self._guard(job, now))
-            alive = scheduler.running.keys() | scheduler.twins.keys()
-            self._copies = {job: count for job, count in self._copies.items() if job in alive}
+            for job in [
+                job
+                for job in self._copies
+                if not (job in scheduler.running or job in scheduler.twins)
+            ]:
+                del self._copies[job]
         scheduler.release_retries(now)
         for queue in scheduler.queues:
             if queue.pacer is not None and queue.peek() is not None:

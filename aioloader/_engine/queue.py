@@ -127,8 +127,7 @@ class StageQueue:
             spent = seconds if outcome.computed is None else outcome.computed
             learnt, computed = self.learnt, cpu > 0.75 * seconds
             contended = learnt.limit is not None and learnt.limit.contended
-            learnt.note_computing(computed)
-            cost = learnt.note_cost((cpu if contended else spent) / samples)
+            cost = learnt.note_job((cpu if contended else spent) / samples, computed)
             computing = contended or (computed and cost > self.chunk_seconds / 4)
             self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
         if self.tally is None:

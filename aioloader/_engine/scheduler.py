@@ -292,10 +292,6 @@ class Scheduler:
         """Whether the consumer cannot go on without `block`."""
         return block.released or self.segments[block.segment].blocks[0] is block
 
-    def _end(self, job: Job) -> None:
-        del self.running[job]
-        self._expected -= len(job.slots)
-
     def _put(self, job: Job | None) -> None:
         if job is not None:
             job.queue.put(job)
@@ -304,7 +300,8 @@ class Scheduler:
         self, job: Job, outcome: Outcome, caught: bool, now: float, cpu: float
     ) -> Job | None:
         """Return the block's collate job, if that has become due."""
-        self._end(job)
+        del self.running[job]
+        self._expected -= len(job.slots)
         block, before = job.block, job.block.size
         if outcome.read is not None:
             block.was_read(outcome.read, now)
@@ -443,7 +440,8 @@ class Scheduler:
             job.queue.withdraw(job)
         elif job in self.running:
             self.defer(job.worker.give_up(stuck))
-            self._end(job)
+            del self.running[job]
+            self._expected -= len(job.slots)
             job.queue.abandon()
 
     def wake_when_busy(self, wake_monitor: Callable[[], None]) -> None:

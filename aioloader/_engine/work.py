@@ -101,7 +101,7 @@ class Block:
         count, steps = len(indices), len(self.steps)
         self.indices, self.positions = indices, positions
         self.slots: Sequence[int] = range(count) if only is None else only
-        self.values: Any = [None] * count if values is None else values
+        self.values: Any = [None] * (count if steps else 0) if values is None else values
         self.finished = bytearray(count)
         self.unfinished = len(self.slots) if steps else 0
         self._counts = [len(self.slots)] + [0] * steps
@@ -236,11 +236,11 @@ class Block:
 
     def hand_over(self) -> tuple[Any, Fault | None, list[Fault]]:
         """Give up the batch and the failures, since an idle worker may still hold the block."""
-        faults = [fault for slot in sorted(self.faults) for fault in self.faults[slot]]
-        held = self.value, self.error, faults
-        self.value = self.error = None
-        self.values, self.faults = [None] * len(self.indices), {}
-        return held
+        value, error, self.value, faults = self.value, self.error, None, []
+        if self.faults or error is not None:
+            faults = [fault for slot in sorted(self.faults) for fault in self.faults[slot]]
+            self.values, self.faults, self.error = [None] * len(self.indices), {}, None
+        return value, error, faults
 
 
 class Job:

@@ -82,6 +82,8 @@ class WorkerState:
         self.functions = isolation.functions
         self.collate = isolation.options.collate_fn
         self.identity: Identity | None = None
+        self.watches_handles = bool(isolation.turns or isolation.vacancies)
+        """Jobs must be run through `call`."""
         self._copy: Copy | None = None
         self._init_context: RngContext | None = None
         self._borrowed = False

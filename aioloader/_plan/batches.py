@@ -31,8 +31,8 @@ def plan_batches(units: Units, sampling: Sampling) -> Iterator[Planned]:
     end, samples = progress.anchor, progress.samples
     origin = units.cursor.start + sampling.rank
     delivered = [span for span in progress.done if span[1] > progress.anchor]
-    whole_batches = sampling.order == "batch_sampler"
-    while len((taken := units.take()).units) >= sampling.least:
+    whole_batches, least = sampling.order == "batch_sampler", sampling.least
+    while len((taken := units.take()).units) >= least:
         indices = neighbours = list(taken.units[0]) if whole_batches else taken.units
         first, end = end, end + len(taken.units)
         position = origin + samples * world

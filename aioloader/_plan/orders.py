@@ -23,7 +23,7 @@ from aioloader._plan.permutation import Permutation, SeededSampler
 from aioloader._plan.sampling import Sampling, check_agreement, gather
 from aioloader._seeds import derive
 
-_BLOCK = 2048
+_BLOCK = 4096
 _SUBSTITUTES = 1024
 _HEAD = 16
 _NOTHING_TO_REPEAT = "steps= needs another round of the data, and the sampler gives no index"
@@ -91,8 +91,8 @@ class _Indexed:
         if sampling.endless and not length:
             raise ValueError(_NOTHING_TO_REPEAT)
         positions = range(first, sys.maxsize if sampling.endless else end, stride)
-        blocks = self._blocks(positions[cursor.progress.source.anchor :])
-        self._indices = itertools.chain.from_iterable(blocks)
+        self._more = self._blocks(positions[cursor.progress.source.anchor :])
+        self._indices, self._taken = list[int](), 0
 
     def _table_of(self, round: int) -> Any:
         length, seed = self._length, self.cursor.shuffle_seed
@@ -118,7 +118,10 @@ class _Indexed:
             yield (block if self._table is None else self._table[block]).tolist()
 
     def take(self) -> Taken:
-        return Taken(list(itertools.islice(self._indices, self._size)))
+        while len(self._indices) - self._taken < self._size and (more := next(self._more, None)):
+            self._indices, self._taken = self._indices[self._taken :] + more, 0
+        first, self._taken = self._taken, self._taken + self._size
+        return Taken(self._indices[first : self._taken])
 
     def finish(self) -> bool:
         self._table = None

@@ -15,7 +15,9 @@ from aioloader._isolation.worker_state import WorkerState
 
 def perform(job: Job, worker: Worker) -> Outcome:
     """Run `job` on this thread."""
-    return worker.state.call(job.step.fetches, _attempt, job, worker)
+    if worker.state.watches_handles:
+        return worker.state.call(job.step.fetches, _attempt, job, worker)
+    return _attempt(job, worker)
 
 
 def _attempt(job: Job, worker: Worker) -> Outcome:

@@ -64,8 +64,9 @@ def run_each(
         failure = error
     if values and type(values[0]) is CoroutineType:
         refuse_coroutines(values)
+    size = size_of(values[0]) if len(values) == 1 else size_of_all(values, before - began)
     try:
-        return Outcome(values, size_of_all(values, clock() - began), failure, slow=slow)
+        return Outcome(values, size, failure, slow=slow)
     finally:
         del failure  # its traceback holds this frame
 
@@ -73,7 +74,7 @@ def run_each(
 async def await_each(
     job: Job, function: Callable[[Any], Any], inputs: Sequence[Any], key: int, routed: bool
 ) -> Outcome:
-    """Like `run_each`. Each sample has a context of its own, which tasks that it starts may keep."""
+    """Like `run_each`. Each sample has a context of its own, which its own tasks may keep."""
     positions, values = job.block.positions, []
     slow: list[tuple[float, int]] = []
     size, before = 0.0, perf_counter()

@@ -22,11 +22,9 @@ class Learnt:
     computes: float = 0.0
     """The share of recent jobs that spent their time on the CPU."""
 
-    def note_computing(self, computed: bool) -> None:
+    def note_job(self, cost: float, computed: bool) -> float:
         self.computes += (computed - self.computes) / 32
-
-    def note_cost(self, seconds: float) -> float:
-        self.cost = (seconds + (self.cost or seconds)) / 2
+        self.cost = (cost + (self.cost or cost)) / 2
         return self.cost
 
     def handed_on(self, fresh: Self) -> Self:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from aioloader import AioLoader
-from aioloader._stats.meters import Advice, Meters, StageInfo
+from aioloader._stats.meters import Advice, Meter, Meters
 
 from ..fixtures import Fixtures
 from ..isolate import in_child
@@ -27,14 +27,14 @@ def counters(fixtures: Fixtures) -> Iterator[Line]:
 
 
 def _share(workload: Workload, samples: int) -> float:
-    meters = Meters(0, 0, Advice({"fetch": StageInfo("")}), None)
+    meters = Meters(0, 0, Advice({}), None)
     one_call = {
-        "note_job": partial(Meters.note_job, meters, ("fetch",), (), 1, 0.01, 1),
+        "record": partial(Meter.record, Meter(), 1, 0.01, 1),
         "note_slow": partial(Meters.note_slow, meters, 0.01, 1, 1),
     }
     calls = dict.fromkeys(one_call, 0)
-    for name in calls:
-        setattr(Meters, name, _counted(getattr(Meters, name), calls))
+    for owner, name in ((Meter, "record"), (Meters, "note_slow")):
+        setattr(owner, name, _counted(getattr(owner, name), calls))
     loader = AioLoader(workload.dataset(samples), batch_size=workload.batch_size, shuffle=True)
     start = time.perf_counter()
     for _ in loader:

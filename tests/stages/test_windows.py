@@ -185,7 +185,7 @@ def test_a_generator_that_gives_less_on_resume_is_refused():
     )
     next(iter(first))
     second.load_state_dict(stored(first))
-    with pytest.raises(RuntimeError, match="cannot resume: .* did not come again"):
+    with pytest.raises(RuntimeError, match=r"cannot resume: .* did not come again"):
         list(second)
 
 
