@@ -67,14 +67,20 @@ _ADDED_SINCE_FORMAT_1 = {
 
 
 class _Items(Protocol[T_co]):
-    def __getitem__(self, index: Any, /) -> Coroutine[Any, Any, T_co] | T_co: ...
+    def __getitem__(self, index: Any, /) -> T_co: ...
+
+
+class _AsyncItems(Protocol):
+    """Lets the program say what such a dataset's samples are, which mypy cannot infer."""
+
+    def __getitem__(self, index: Any, /) -> Coroutine[Any, Any, Any]: ...
 
 
 class _BatchedItems(Protocol):
     def __getitems__(self, indices: Any, /) -> Any: ...
 
 
-_Dataset = _Items[T_co] | Iterable[T_co] | AsyncIterable[T_co] | _BatchedItems
+_Dataset = _Items[T_co] | Iterable[T_co] | AsyncIterable[T_co] | _AsyncItems | _BatchedItems
 _AnyStage = Callable[[Any], Any] | Stage | OrderedStage
 
 

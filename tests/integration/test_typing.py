@@ -41,7 +41,8 @@ def lines(raw: bytes) -> Iterator[bytes]:
 
 
 assert_type(AioLoader(Files(), 8, shuffle=True), AioLoader[bytes])
-assert_type(AioLoader(Remote(), transform=download), AioLoader[str])
+remote: AioLoader[str] = AioLoader(Remote(), transform=download)
+unannotated = AioLoader(Remote())
 assert_type(AioLoader(Live(), max_wait=0.1), AioLoader[float])
 assert_type(AioLoader(["a"], budget=Budget(9), collate_fn=list), AioLoader[str])
 stages = [Stage(download, rate=2), lines, Shuffle(9), Pack(4)]

@@ -321,7 +321,7 @@ def test_stats_advice_trace_and_bar_name_the_stages(tmp_path, capsys):
         return value
 
     stages = [abs, Stage(slow, concurrency=1, name="café/1"), abs, repeat, Shuffle(3)]
-    loader = AioLoader(AsyncStream(15), 2, transform=stages, progress="train")
+    loader = AioLoader(AsyncStream(15), 2, num_workers=0, transform=stages, progress="train")
     with loader.trace(tmp_path / "trace.json"):
         assert len(flat(loader)) == 15
     stats, names = loader.stats(), ["abs", "café/1", "abs#2", "repeat", "Shuffle", "batch"]
@@ -342,7 +342,8 @@ def test_stages_that_share_a_job_are_timed_apart():
     loader = AioLoader(range(8), 2, transform=[abs, lambda n: time.sleep(0.02) or n, double])
     list(loader)
     stats = loader.stats()
-    assert stats.bottleneck == "<lambda>" and stats.stages["<lambda>"].p50 >= 0.019
+    assert stats.transform == stats.stages["<lambda>"]
+    assert stats.transform.p50 >= 0.019 > stats.stages["double"].p50
 
 
 @pytest.mark.parametrize(
