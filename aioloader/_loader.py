@@ -19,7 +19,7 @@ from collections.abc import (
 )
 from collections.abc import Iterator as IteratorOf
 from concurrent.futures import Executor
-from typing import Any, Literal, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
@@ -48,7 +48,12 @@ from aioloader._stats.watch import Watch
 from aioloader._tuning import host
 from aioloader._tuning.load import Learnt
 
-T_co = TypeVar("T_co", covariant=True)
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
 
 _EXIT_SECONDS = 5.0
 """How long closing waits for a dataset's `__aexit__`."""
