@@ -51,10 +51,12 @@ def _for_fetch(spec: Spec, ordered_readers: bool) -> str:
 def _for_stage(stage: Function | Ordered, spec: Spec) -> StageInfo:
     if isinstance(stage, Ordered):
         return StageInfo(f"The {stage.name} stage runs on your thread; give it fewer, larger samples.")
-    own = stage.settings
+    own, workers = stage.settings, spec.options.num_workers
     what = "the transform" if stage.name == "transform" else f"the {stage.name} stage"
     if own.rate is not None:
         advice = f"The {stage.name} stage is paced at rate={own.rate}; raise it if that is allowed."
+    elif workers is not None and not stage.awaits and (own.concurrency or workers) >= workers:
+        advice = f"Make {what} cheaper, or raise num_workers, now {workers}, or leave it unset."
     elif own.concurrency is not None:
         advice = f"Make {what} cheaper, or raise its concurrency, now {own.concurrency}."
     elif stage.awaits:

@@ -80,7 +80,11 @@ class Lookahead:
     def relax(self, seconds: float) -> None:
         self._extra *= 0.5 ** (seconds / 10)
 
-    def note_size(self, sample_bytes: float) -> None:
+    def note_size(self, sample_bytes: float, final: bool) -> None:
+        """Until a sample has been through the `final` step, a small one says nothing."""
+        small = sample_bytes < min(_UNKNOWN_SAMPLE_BYTES, self._most_bytes)
+        if self.sample_bytes is None and small and not final:
+            return
         self.sample_bytes = max(sample_bytes, 0.95 * (self.sample_bytes or 0))
 
     def note_batch(self, first: bool) -> None:

@@ -16,7 +16,7 @@ def measure(
     if block.collate is None:
         block.took(seconds)
     if outcome.size and (size := outcome.size / samples) != lookahead.sample_bytes:
-        lookahead.note_size(size)
+        lookahead.note_size(size, final=job.at >= len(block.steps) - 1)
     if step is block.collate and not step.fetches:
         meters.note_job(step.names, (), 1, seconds, 1 if queue.venue is Venue.LOOP else queue.limit)
     elif outcome.shares:

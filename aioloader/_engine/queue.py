@@ -5,7 +5,7 @@ import heapq
 import itertools
 
 from aioloader._engine.protocols import Worker
-from aioloader._engine.work import Job, Outcome
+from aioloader._engine.work import Block, Job, Outcome
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.policies import chunk_size
@@ -62,6 +62,8 @@ class StageQueue:
         self.bundle = 1
         """A chunk size for slow samples, where so many wait that their jobs fill the CPU."""
         self.running = self.finished = 0
+        self.parked = 0
+        """Generators that are open and not running. They count towards the limit."""
         self.cpu = 0.0
         self.tally: Tally | None = None
         self.jobs: list[tuple[int, int, Job]] = []
@@ -74,6 +76,20 @@ class StageQueue:
         else:
             order = next(self._order)
             heapq.heappush(self.jobs, (job.block.number, -order if urgent else order, job))
+
+    def insist_on(self, block: Block, slot: int) -> None:
+        """Let the slot that the consumer waits for start, though later ones fill the limit."""
+        for *_, job in self.jobs:
+            if job.block is block and slot in job.slots:
+                self.withdraw(job)
+                if rest := [other for other in job.slots if other != slot]:
+                    self.put(job.again(rest, job.attempt), urgent=True)
+                heapq.heappush(self.jobs, (-1, next(self._order), job.again([slot], job.attempt)))
+                return
+
+    @property
+    def insists(self) -> bool:
+        return bool(self.jobs) and self.jobs[0][0] < 0
 
     def withdraw(self, job: Job) -> None:
         self.jobs = [entry for entry in self.jobs if entry[2] is not job]
@@ -105,6 +121,7 @@ class StageQueue:
         for job in self.pinned:
             if job.pin == worker.name:
                 self.pinned.remove(job)
+                self.parked -= 1
                 self.running += 1
                 return job
         return None
@@ -121,6 +138,7 @@ class StageQueue:
         """Book a job that has ended, and size the next chunks by it."""
         self.running -= 1
         self.finished += 1
+        self.parked += outcome.parked
         self.cpu += cpu
         failed = outcome.error is not None
         if self.chunk_seconds and not (failed or job.step.whole):

@@ -146,7 +146,9 @@ class Scheduler:
             self.segments[block.segment].add(block, resize)
             self.size += block.size
             if block.size:
-                self.segments[block.segment].note_size(block.size / len(block.slots))
+                self.segments[block.segment].note_size(
+                    block.size / len(block.slots), not block.steps
+                )
             for job in jobs:
                 job.queue.put(job)
             if not jobs:
@@ -278,7 +280,8 @@ class Scheduler:
         return queue.running < queue.limit and (self.hungry or not queue.gated)
 
     def _may_start(self, queue: StageQueue) -> bool:
-        if queue.running + len(queue.pinned) >= queue.limit or (queue.gated and not self.hungry):
+        open_jobs = queue.running + (queue.parked if queue.parked and not queue.insists else 0)
+        if open_jobs >= queue.limit or (queue.gated and not self.hungry):
             return False
         job = queue.peek()
         if job is None or (queue.pacer is not None and self._clock() < queue.pacer.due):

@@ -72,6 +72,43 @@ def _reset_modes() -> Iterator[None]:
         yield
 
 
+class GeneratorModes:
+    """Keeps the grad mode and autocast that a generator set to itself, while it is paused."""
+
+    def __init__(self) -> None:
+        self._outer = self._own = _modes()
+        self._guard: torch.inference_mode | None = None
+
+    def resume(self) -> None:
+        self._outer = _modes()
+        if self._guard is not None:
+            self._guard.__exit__(None, None, None)
+        self._guard = None
+        _set_modes(self._own)
+
+    def pause(self) -> None:
+        self._own = _modes()
+        if self._own[0] != self._outer[0]:
+            self._guard = torch.inference_mode(self._outer[0])
+            self._guard.__enter__()
+        _set_modes(self._outer)
+
+
+def _modes() -> tuple[bool, bool, bool, torch.dtype]:
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_autocast_dtype("cpu"),
+    )
+
+
+def _set_modes(modes: tuple[bool, bool, bool, torch.dtype]) -> None:
+    torch._C._set_grad_enabled(modes[1])
+    torch.set_autocast_enabled("cpu", modes[2])
+    torch.set_autocast_dtype("cpu", modes[3])
+
+
 @types.coroutine
 def in_default_modes(coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await `coroutine` with `default_modes` around each of its steps."""

@@ -40,6 +40,11 @@ def fitted(
     if cursor is None:
         return saved
     _check_stages(cursor, sampling)
+    if options.steps is not None and cursor.progress.steps > options.steps:
+        raise ValueError(
+            f"the state is from step {cursor.progress.steps} of its pass, and this loader has "
+            f"steps={options.steps}; give it at least as many"
+        )
     # An async stream, or one that is read serially, has one reader at any worker count.
     readers = len(cursor.progress.source.streams or cursor.progress.source.copies)
     if readers and not awaited and workers not in (readers, cursor.workers):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from aioloader._digests import digest
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Outcome, Read
 from aioloader._errors import annotated
@@ -19,7 +20,6 @@ from aioloader._plan import libraries, own_state
 from aioloader._plan.cursor import Cursor, ReaderMark, Snapshot
 from aioloader._plan.sampling import Sampling
 from aioloader._sizes import size_of_all
-from aioloader._sources.digests import digest
 from aioloader._sources.probe import Closer, first_digests
 from aioloader._tree import fingerprints
 from aioloader._tuning.pacer import Pacer

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from time import perf_counter
 from typing import Any
 
+from aioloader._digests import digest
 from aioloader._engine.ordered import Resumed, check_fruitful, check_restored
 from aioloader._engine.protocols import Entry, Item, Notice, Restored, Signal, Source, Step, Worker
 from aioloader._engine.queue import StageQueue, Venue
@@ -16,12 +17,15 @@ from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.segment import Slot, notice_of
 from aioloader._engine.work import Block, Job, Outcome
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._isolation.thread_state import GeneratorModes
 from aioloader._seeds import derive
 from aioloader._sizes import size_of
 from aioloader._stages.chain import Function
 from aioloader._stages.map import key_of
 
 _MOST_WAITING = 256
+_WATCHED = 4
+_IMMUTABLE = (int, float, str, bytes)
 _INLINE_SECONDS = 0.01
 """The consumer cannot take outputs while it runs the generator itself."""
 _LONGEST_CHUNK = 0.02
@@ -35,29 +39,74 @@ class Outputs:
     def __init__(self, most_bytes: float) -> None:
         self.waiting: deque[tuple[Any, float]] = deque()
         self.iterator: Any = None
-        self.context: RngContext | None = None
         self.size = 0.0
         """Of what it has made since it last went on."""
+        self._context: RngContext | None = None
+        self._modes: GeneratorModes | None = None
         self._most_bytes = most_bytes
         self._made = self._skip = 0
+        self._latest: tuple[Any, int] | None = None
         self._parked: Job | None = None
 
     def begin(self, iterator: Any, context: RngContext) -> None:
         """A retry passes over what the attempts before it gave."""
-        self.iterator, self.context, self._skip = iterator, context, self._made
+        self.iterator, self._context, self._skip = iterator, context, self._made
+        self._modes = GeneratorModes()
+
+    def enter(self) -> None:
+        RNG_CONTEXT.set(self._context)
+        if self._modes is not None:
+            self._modes.resume()
+
+    def pause(self) -> None:
+        if self._modes is not None:
+            self._modes.pause()
 
     def add(self, value: Any) -> bool:
         """Return whether there is room for more."""
+        self.check_unchanged(value)
         if self._skip:
             self._skip -= 1
             return True
+        if self._made < _WATCHED and not isinstance(value, _IMMUTABLE):
+            self._latest = value, digest(value)
         size = size_of(value)
         self._made, self.size = self._made + 1, self.size + size
         self.waiting.append((value, size))
         return len(self.waiting) < _MOST_WAITING and self.size < self._most_bytes
 
+    def check_unchanged(self, following: Any = None) -> None:
+        """It runs ahead of later stages, so what it has yielded is no longer its own to change."""
+        latest, self._latest = self._latest, None
+        if latest is None or digest(latest[0]) == latest[1]:
+            return
+        # Once an output has been taken, a later stage may be the one that changed it.
+        if self.waiting or following is latest[0]:
+            raise TypeError(
+                f"this generator changed a {type(latest[0]).__name__} after yielding it, as when "
+                "one buffer is filled again and again, so samples would repeat. Yield a copy"
+            )
+
     def end(self) -> None:
-        self.iterator = self.context = None
+        self.iterator = self._context = self._modes = self._latest = None
+
+    def close(self) -> None:
+        """For a generator that is paused. Its `with` blocks must not reach the caller's modes."""
+        iterator, modes = self.iterator, self._modes
+        self.end()
+        if modes is not None and hasattr(iterator, "close"):
+            modes.resume()
+            try:
+                iterator.close()
+            finally:
+                modes.pause()
+
+    __del__ = close
+
+    async def aclose(self) -> None:
+        iterator = self.iterator
+        self.end()
+        await iterator.aclose()
 
     def park(self, job: Job) -> None:
         self._parked = job
@@ -88,13 +137,13 @@ class FlatMapStep(Step):
         if outputs.iterator is None:
             iterator = worker.state.functions[self._number](block.values[slot])
             outputs.begin(iterator, RngContext(self._key, block.positions[slot], self._routed))
-            worker.adopt(iterator)
-        RNG_CONTEXT.set(outputs.context)
+            worker.adopt(outputs)
+        outputs.enter()
         return outputs
 
     def _leave(self, outputs: Outputs | None, worker: Worker) -> None:
         if outputs is not None:
-            worker.forget(outputs.iterator)
+            worker.forget(outputs)
             outputs.end()
 
     def run(self, job: Job, worker: Worker) -> Outcome:
@@ -108,7 +157,9 @@ class FlatMapStep(Step):
                 while (value := next(outputs.iterator, _END)) is not _END:
                     room = outputs.add(value) and not worker.stopping
                     if not room or (inline and perf_counter() > began + _INLINE_SECONDS):
+                        outputs.pause()
                         return Outcome(done, size + outputs.size, parked=True)
+                outputs.check_unchanged()
             except BaseException as error:
                 self._leave(outputs, worker)
                 return Outcome(done, size, error)
@@ -126,7 +177,9 @@ class FlatMapStep(Step):
             outputs = self._enter(job.block, job.slots[0], worker)
             while (value := await anext(outputs.iterator, _END)) is not _END:
                 if not outputs.add(value):
+                    outputs.pause()
                     return Outcome((), outputs.size, parked=True)
+            outputs.check_unchanged()
         except BaseException:
             self._leave(outputs, worker)
             raise
@@ -169,8 +222,11 @@ class Flattener:
             elif finished:
                 return
             else:
-                if outputs is not None:
+                if outputs is not None and outputs.iterator is not None:
                     outputs.go_on(self._scheduler)
+                elif (queue := block.steps[-1].queue).parked:
+                    with self._scheduler:
+                        queue.insist_on(block, slot)
                 yield Signal.WAIT
 
     def _flatten(

@@ -11,7 +11,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import torch
 
 from aioloader import AioLoader, Budget, Pack, Shuffle, Stage, check
 from aioloader._tuning.pacer import Pacer
@@ -202,6 +204,63 @@ def test_an_endless_generator_is_held_back_stays_where_it_began_and_is_closed(aw
     assert made[0] < 20_000 and all(count <= 256 for value, count in made.items() if value)
 
 
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("awaits", [False, True])
+def test_paused_generators_count_towards_concurrency_and_never_block_the_first(kind, awaits):
+    begun, most = set(), []
+
+    def frames(video):
+        begun.add(video)
+        most.append(len(begun))
+        yield from [video] * 600
+        begun.remove(video)
+
+    async def frames_awaited(video):
+        for frame in frames(video):
+            yield frame
+
+    stage = Stage(frames_awaited if awaits else frames, concurrency=2)
+    loader = AioLoader(kind(24), 100, transform=[stage], timeout=PATIENCE)
+    assert flat(loader) == [video for video in range(24) for _ in range(600)]
+    assert max(most) <= 2 + 1
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_a_paused_generators_modes_are_its_own(mode, workers):
+    def modes(*before):
+        return *before, torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+    def inside(_):
+        with mode():
+            for _ in range(600):
+                yield modes()
+
+    settings = {"num_workers": workers, "collate_fn": set}
+    loader = AioLoader(range(3), 100, transform=[inside, lambda own: modes(*own)], **settings)
+    for batch in itertools.islice(loader, 14):
+        assert (batch, modes()) == ({(False, True)}, (True,))
+    with torch.no_grad():
+        loader.close()
+        assert not torch.is_grad_enabled()
+    assert modes() == (True,) and not torch.is_inference_mode_enabled()
+
+
+@pytest.mark.parametrize("form", [lambda buffer: buffer, lambda buffer: {"x": buffer[:2]}])
+def test_a_generator_that_refills_one_buffer_is_an_error(form):
+    def frames(count):
+        buffer = np.zeros(4)
+        for number in range(3):
+            buffer[:] = number * count
+            yield form(buffer)
+
+    assert len(list(AioLoader([0], num_workers=0, transform=[frames]))) == 3
+    with pytest.raises(TypeError, match="Yield a copy"):
+        list(AioLoader([1], num_workers=0, transform=[frames]))
+
+
 @pytest.mark.parametrize("awaits", [False, True])
 def test_outputs_arrive_while_their_generator_waits(awaits):
     release = threading.Event()
@@ -321,7 +380,7 @@ def test_stats_advice_trace_and_bar_name_the_stages(tmp_path, capsys):
         return value
 
     stages = [abs, Stage(slow, concurrency=1, name="café/1"), abs, repeat, Shuffle(3)]
-    loader = AioLoader(AsyncStream(15), 2, num_workers=0, transform=stages, progress="train")
+    loader = AioLoader(AsyncStream(15), 2, transform=stages, progress="train", prefetch_factor=1)
     with loader.trace(tmp_path / "trace.json"):
         assert len(flat(loader)) == 15
     stats, names = loader.stats(), ["abs", "café/1", "abs#2", "repeat", "Shuffle", "batch"]

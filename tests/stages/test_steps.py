@@ -117,3 +117,10 @@ def test_uneven_ranks_give_each_sample_once(length, world, batch_size, source):
 def test_a_distributed_sampler_cannot_be_uneven():
     with pytest.raises(ValueError, match="Remove the DistributedSampler"):
         AioLoader(range(4), sampler=data.DistributedSampler(range(4), 2, 0), shard=True, even=False)
+
+
+def test_a_state_from_beyond_the_last_step_is_refused():
+    loader = AioLoader(range(9), steps=9)
+    list(itertools.islice(loader, 2))
+    with pytest.raises(ValueError, match="is from step 2 of its pass"):
+        AioLoader(range(9), steps=1).load_state_dict(stored(loader))

@@ -1,4 +1,4 @@
-"""Cheap digests that tell one item of a stream from another, alike in every process."""
+"""Cheap digests that tell one sample from another, alike in every process."""
 
 import itertools
 import os
