@@ -1,5 +1,6 @@
 """Cheap digests that tell one sample from another, alike in every process."""
 
+import io
 import itertools
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import torch
 
 from aioloader._tree import fields_of
 
+_WHOLE_BYTES = 1 << 20
 _ELEMENTS = 256
 _PARTS = 16
 _FIELDS = 64
@@ -44,8 +46,13 @@ def _of_parts(value: Any, before: int, depth: int) -> int:
         if not value.is_cpu:
             return before
         value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    elif hasattr(type(value), "to_numpy"):  # a row or column of a table
+        value = value.to_numpy()
+    elif isinstance(value, io.BytesIO | io.StringIO):
+        return digest(value.getvalue(), before)
     if isinstance(value, np.ndarray | np.generic):
-        some = value.flat[:: value.size // _ELEMENTS + 1]
+        whole = value.nbytes <= _WHOLE_BYTES and not value.dtype.hasobject
+        some = value if whole else value.flat[:: value.size // _ELEMENTS + 1]
         if not some.dtype.hasobject:
             return crc32(some.tobytes(), before + value.size)
         value = some.tolist()
@@ -53,8 +60,8 @@ def _of_parts(value: Any, before: int, depth: int) -> int:
         for part in value[:: len(value) // _PARTS + 1]:
             before = digest(part, before, depth)
         return before + len(value) & 0xFFFFFFFF
-    if hasattr(type(value), "getbands"):  # a Pillow image, which may not be decoded yet
-        return digest((value.mode, value.size), before, depth)
+    if hasattr(type(value), "getbands"):
+        return digest(_image_content(value), digest((value.mode, value.size), before))
     if not isinstance(value, Mapping):
         # Private attributes often hold what belongs to one process, such as caches and ids.
         value = {name: part for name, part in fields_of(value).items() if name[0] != "_"}
@@ -62,3 +69,12 @@ def _of_parts(value: Any, before: int, depth: int) -> int:
     fields = value.items() if len(value) <= _FIELDS else ()
     total = sum(digest(part, digest(key), depth) for key, part in itertools.islice(fields, _FIELDS))
     return crc32(b"%x" % (total + len(value)), before)
+
+
+def _image_content(image: Any) -> Any:
+    """A Pillow image is never decoded here, since that would undo a later `draft()`."""
+    if name := getattr(image, "filename", None):
+        return os.path.basename(name)
+    if getattr(image, "tile", None):
+        return image.fp if isinstance(image.fp, io.BytesIO) else None
+    return image.resize((8, 8), 0).tobytes()

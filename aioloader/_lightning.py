@@ -1,16 +1,35 @@
-"""Lightning holds one batch back from a loader that has no length, to know which is the last."""
+"""What Lightning does with a loader's checkpoint, which only its call stack shows."""
 
 import sys
 from types import FrameType
+from typing import Any
+
+STATE_LEFT_OUT = (
+    "Lightning does not restore a loader from a checkpoint saved at the end of an epoch, so this "
+    "one starts as in epoch 0. Before fit(), call loader.load_state_dict(checkpoint['loops']"
+    "['fit_loop']['state_dict']['combined_loader'][0])"
+)
 
 
 def holds_a_batch() -> bool:
-    """Whether the caller is Lightning, saving a checkpoint before it has trained on that batch."""
+    """Whether the caller is Lightning, saving a checkpoint before it has trained on that batch.
+
+    It holds one back from a loader that has no length, to know which is the last.
+    """
+    return bool(getattr(_of_caller("on_save_checkpoint", "_data_fetcher"), "batches", None))
+
+
+def leaves_state_out() -> bool:
+    """Whether the caller is Lightning, resuming without the loader state in its checkpoint."""
+    return bool(_of_caller("setup_data", "_combined_loader_states_to_load"))
+
+
+def _of_caller(method: str, attribute: str) -> Any:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "on_save_checkpoint":
-            fetcher = getattr(frame.f_locals.get("self"), "_data_fetcher", None)
-            if fetcher is not None:
-                return bool(getattr(fetcher, "batches", None))
+        if frame.f_code.co_name == method:
+            value = getattr(frame.f_locals.get("self"), attribute, None)
+            if value is not None:
+                return value
         frame = frame.f_back
-    return False
+    return None

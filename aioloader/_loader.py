@@ -313,6 +313,10 @@ class AioLoader(DataLoader[T_co]):
         if self._resources is None:
             self._resources = Resources(self._learnt)
             weakref.finalize(self, self._resources.release).atexit = False
+        if not (self._epochs.begun or self._epochs.loaded) and _lightning.leaves_state_out():
+            own = spec.sampling.stateful is not None or own_state.is_stateful(self.dataset)
+            if own or (spec.shape.stream and self.seed is not None):
+                warn(_lightning.STATE_LEFT_OUT)
         promised, total = self._IterableDataset_len_called, None
         if spec.options.progress:
             with contextlib.suppress(TypeError):

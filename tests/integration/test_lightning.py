@@ -7,6 +7,7 @@ import grpc
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from aioloader import AioLoader
 from tests.integration.jobs import (
@@ -24,7 +25,7 @@ from tests.integration.jobs.lightning_ranks import (
     resume_in_fabric,
     shuffled,
 )
-from tests.sources import Deferred, Shuffled
+from tests.sources import CountsEpochs, Deferred, Shuffled
 from tests.support import KINDS, PATIENCE, Numbers, flat
 
 pytestmark = pytest.mark.filterwarnings(
@@ -193,3 +194,18 @@ def test_resuming_a_stream_with_no_length_skips_no_batch(tmp_path, dataset, step
     resumed = fit(AioLoader(dataset(), 3, seed=0), resume=tmp_path / f"step={step}.ckpt")
     assert flat(resumed["epochs"]) == flat(whole["epochs"])[3 * step - step // 4 :]
     assert resumed["weights"] == whole["weights"]
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers")
+def test_a_state_that_lightning_leaves_out_is_warned_of_and_the_remedy_is_exact(tmp_path):
+    def loader():
+        return AioLoader(CountsEpochs(), 3, num_workers=0, seed=0)
+
+    model, trainer, path = Recorder(), make_trainer(), tmp_path / "epoch=0.ckpt"
+    trainer.callbacks.append(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    trainer.fit(model, loader())
+    with pytest.warns(RuntimeWarning, match="Lightning does not restore a loader"):
+        fit(loader(), resume=path)
+    resumed, loop = loader(), torch.load(path, weights_only=False)["loops"]["fit_loop"]
+    resumed.load_state_dict(loop["state_dict"]["combined_loader"][0])
+    assert fit(resumed, resume=path)["epochs"] == model.result()["epochs"][1:]

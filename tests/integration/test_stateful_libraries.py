@@ -6,10 +6,12 @@ import random
 import tarfile
 
 import datasets
+import pandas
 import pytest
 import torch
 import webdataset
 from datasets.distributed import split_dataset_by_node
+from PIL import Image
 from torchdata import stateful_dataloader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
@@ -17,7 +19,7 @@ from aioloader import AioLoader
 from tests.isolation.tools import forks
 from tests.resuming import assert_resumes_at_every_step, stored
 from tests.sources import CountsEpochs, CountsReads, N, OwnIterator, StateOnIterator
-from tests.support import flat
+from tests.support import Stream, flat
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital.*", r"ignore:unclosed file .*\.tar:ResourceWarning"
@@ -159,3 +161,26 @@ def test_webdataset_under_shard(tmp_path):
     assert sorted(share(0, seed=1) + share(1, seed=1)) == list(range(100))
     with pytest.raises(RuntimeError, match="gives every rank the same items"):
         share(0)
+
+
+def encoded_image(n):
+    file = io.BytesIO()
+    Image.new("L", (4, 4), n).save(file, "PNG")
+    return Image.open(file)
+
+
+@pytest.mark.parametrize(
+    "item",
+    [lambda n: Image.new("L", (4, 4), n), encoded_image, lambda n: pandas.Series({"id": n})],
+)
+def test_a_replay_tells_images_and_table_rows_apart(item):
+    first, same, other = (
+        AioLoader(Stream(20, made), 5, collate_fn=list)
+        for made in (item, item, lambda n: item(19 - n))
+    )
+    next(iter(first))
+    for loader in (same, other):
+        loader.load_state_dict(stored(first))
+    assert sum(map(len, same)) == 15
+    with pytest.raises(RuntimeError, match="cannot resume"):
+        list(other)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import io
 import itertools
 import json
 import pickle
@@ -213,6 +214,8 @@ def test_a_stream_that_replays_differently_is_refused(kind):
         lambda n: {"id": f"sample {n}", "label": 0},
         lambda n: (b"header" * 100 + b"%d" % n, 0),
         lambda n: Record(n),
+        lambda n: torch.zeros(9000).index_fill(0, torch.tensor(n), 1),
+        lambda n: io.BytesIO(b"%d" % n),
     ],
 )
 def test_an_item_that_has_gone_from_a_stream_is_noticed(item):
