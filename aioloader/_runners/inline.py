@@ -27,10 +27,13 @@ def _attempt(job: Job, worker: Worker) -> Outcome:
         return Outcome((), error=error)
 
 
-def run_to_end(coroutine: Coroutine[Any, Any, Outcome]) -> Outcome:
-    """For code that serves both kinds of dataset, and never suspends for a blocking one."""
+def run_to_end(function: Callable[..., Coroutine[Any, Any, Outcome]], *args: Any) -> Outcome:
+    """For code that serves both kinds of dataset, and never suspends for a blocking one.
+
+    The coroutine is made here, so that Ctrl-C on the way in leaves none unstarted.
+    """
     try:
-        coroutine.send(None)
+        function(*args).send(None)
     except StopIteration as done:
         outcome: Outcome = done.value
     return outcome

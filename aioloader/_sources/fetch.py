@@ -113,7 +113,7 @@ class FetchBlockStep(_Fetch):
         self._planned = planned
 
     def _fetch(self, job: Job, worker: Worker) -> Outcome:
-        return run_to_end(self._call(job.block, worker.state.dataset, awaited=False))
+        return run_to_end(self._call, job.block, worker.state.dataset, False)
 
     def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
         return self._call(job.block, self._dataset, awaited=True)

@@ -27,7 +27,7 @@ class ReadStep(Step):
         return {self._queues[block.reader or 0]: slots}
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        return run_to_end(self.run_async(job, worker))
+        return run_to_end(self.run_async, job, worker)
 
     async def run_async(self, job: Job, worker: Worker) -> Outcome:
         return await self._readers[job.block.reader or 0].read(worker, job.block.mark)

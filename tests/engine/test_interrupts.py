@@ -1,5 +1,6 @@
 """Python raises KeyboardInterrupt as a function starts or a C call returns, wherever that is."""
 
+import gc
 import itertools
 import signal
 import sys
@@ -83,6 +84,7 @@ def test_an_interrupt_inside_next_loses_no_batch(dataset, settings, delivered):
         if not states:
             break
     assert moment > 20
+    gc.collect()  # a half-made object's warning belongs to this test
 
 
 def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():

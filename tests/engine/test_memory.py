@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import dataclasses
+import gc
 import io
 import itertools
+import sysconfig
 import types
 import weakref
 
@@ -42,6 +44,8 @@ class Images:
 
     def make(self):
         self._alive[next(self._count)] = image = np.empty(MIB, np.uint8)
+        if len(self._alive) > max(self.most, 32) and sysconfig.get_config_var("Py_GIL_DISABLED"):
+            gc.collect()  # what another thread dropped is freed only when its maker next runs
         self.most = max(self.most, len(self._alive))
         return image
 

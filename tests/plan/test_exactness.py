@@ -375,7 +375,8 @@ def test_a_stream_that_outruns_its_len_warns_as_in_torch(loader, asked):
     assert counts == ([0, 0, 0, 1, 2] if asked else [0] * 5)
     for warning in caught:
         assert "was reported to be 3" in str(warning.message)
-        assert (warning.category, warning.filename) == (UserWarning, __file__)
+        assert warning.category is UserWarning
+        assert warning.filename == __file__ or loader is data.DataLoader  # torch 2.6 names itself
 
 
 @pytest.mark.parametrize("transform", [None, [lambda n: (yield n)]])

@@ -24,7 +24,7 @@ def pipe():
 def test_workers_give_dataloaders_batches(workers, shuffle):
     def run(kind):
         torch.manual_seed(4)
-        loader = kind(pipe(), 4, shuffle, num_workers=workers)
+        loader = kind(pipe(), 4, shuffle, num_workers=workers, multiprocessing_context="fork")
         return [[batch.tolist() for batch in loader] for _ in range(2)], torch.rand(()).item()
 
     assert run(AioLoader) == run(DataLoader)
@@ -33,7 +33,11 @@ def test_workers_give_dataloaders_batches(workers, shuffle):
 @forks
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [({}, {}), ({"num_workers": 0},) * 2, ({"num_workers": 2, "persistent_workers": True},) * 2],
+    [
+        ({}, {}),
+        ({"num_workers": 0},) * 2,
+        ({"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"},) * 2,
+    ],
 )
 def test_the_order_is_dataloaders_over_epochs(ours, theirs):
     def run(kind, settings):
@@ -65,6 +69,7 @@ def test_ranks_of_a_process_group(tmp_path):
         from tests.support import flat
 
         warnings.simplefilter("ignore")
+        torch.multiprocessing.set_start_method("fork")
         rank = int(os.fork() == 0)
         dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=rank, world_size=2)
 
