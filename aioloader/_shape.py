@@ -22,6 +22,12 @@ class Shape:
     """The parts that are async context managers."""
 
 
+class Composite:
+    """An async dataset that reads its `parts` itself."""
+
+    parts: list[Any]
+
+
 def is_stream(dataset: Any) -> bool:
     """Tell iterable datasets from map-style ones, and refuse what is neither."""
     kind = type(dataset)
@@ -47,8 +53,13 @@ def shape_of(dataset: Any, batching: bool) -> Shape:
     else:
         method = "__getitems__" if batched else "__getitem__"
         awaited = [leaf for leaf in leaves if iscoroutinefunction(getattr(leaf, method, None))]
-    contexts = tuple(leaf for leaf in awaited if hasattr(type(leaf), "__aenter__"))
-    return Shape(stream, batched, len(awaited) < len(leaves), tuple(awaited), contexts)
+    sync = len(awaited) < len(leaves)
+    for leaf in awaited.copy():
+        for part in leaf.parts if isinstance(leaf, Composite) else ():
+            awaited += shape_of(part, batching=True).awaited
+    distinct = tuple({id(leaf): leaf for leaf in awaited}.values())
+    contexts = tuple(leaf for leaf in distinct if hasattr(type(leaf), "__aenter__"))
+    return Shape(stream, batched, sync, distinct, contexts)
 
 
 def is_plain_subset(dataset: Any) -> bool:
@@ -63,7 +74,7 @@ def is_plain_subset(dataset: Any) -> bool:
 def leaves_of(dataset: Any) -> Iterator[Any]:
     if is_plain_subset(dataset):
         yield from leaves_of(dataset.dataset)
-    elif _is_plain_concat(dataset):
+    elif is_plain_concat(dataset):
         for part in dataset.datasets:
             yield from leaves_of(part)
     else:
@@ -76,7 +87,7 @@ def awaits(dataset: Any, index: Any) -> bool:
         while True:
             if is_plain_subset(dataset):
                 dataset, index = dataset.dataset, dataset.indices[index]
-            elif _is_plain_concat(dataset):
+            elif is_plain_concat(dataset):
                 index = range(len(dataset))[index]
                 part = bisect.bisect_right(dataset.cumulative_sizes, index)
                 index -= dataset.cumulative_sizes[part - 1] if part else 0
@@ -87,7 +98,7 @@ def awaits(dataset: Any, index: Any) -> bool:
         return False  # the fetch itself reports a bad index, at its place in the order
 
 
-def _is_plain_concat(dataset: Any) -> bool:
+def is_plain_concat(dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) is ConcatDataset.__getitem__
 
 

@@ -7,6 +7,7 @@ lasts as long as anything holds it.
 import asyncio
 import contextlib
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
+from aioloader._runners.inherited import Inherited
 from aioloader._runners.pool import Thread
 
 if sys.platform == "win32":
@@ -131,7 +133,7 @@ class _DaemonExecutor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        item = future, lambda: fn(*args, **kwargs)
+        item = future, functools.partial(Inherited().run, lambda: fn(*args, **kwargs))
         if not self._idle.acquire(blocking=False) and self._started < _MOST_HELPERS:
             with contextlib.suppress(RuntimeError):  # Python may refuse new threads at exit
                 Thread("loop-helper", self._serve).start()

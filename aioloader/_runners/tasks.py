@@ -18,6 +18,7 @@ from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.worker_state import WorkerState
 from aioloader._runners import async_contexts
+from aioloader._runners.inherited import Inherited
 from aioloader._runners.loop import call_soon
 
 _LONGEST_TURN = 0.002
@@ -157,8 +158,8 @@ class TaskRunner:
         self._scheduler, self._state, self._routed = scheduler, state, routed
         self.loop, self._usage = loop, LoopClock(loop)
         self.ended = False
-        self._on_end = on_end
-        self._context = contextvars.Context() if on_end else contextvars.copy_context()
+        self._on_end, self._inherited = on_end, Inherited()
+        self._context = self._inherited.context() if on_end else contextvars.copy_context()
         # A stream's reader has a task to itself.
         shared = tuple(queue for queue in queues if queue.owner is None)
         groups = [shared, *((queue,) for queue in queues if queue.owner is not None)]
@@ -172,7 +173,8 @@ class TaskRunner:
     def start(self, contexts: Sequence[Any], holder: async_contexts.Holder) -> None:
         def begin() -> None:
             work = self._supervise(contexts, holder)
-            self._supervisor = self.loop.create_task(work, name="aioloader-pass")
+            context = self._inherited.context()
+            self._supervisor = self.loop.create_task(work, name="aioloader-pass", context=context)
             self._supervisor.add_done_callback(self._end)
 
         call_soon(self.loop, begin)
@@ -193,6 +195,7 @@ class TaskRunner:
             held.enter_context(torch_draws.switched_on(self._routed))
             if self._on_end is not None:
                 held.enter_context(thread_state.single_threaded())
+                self._inherited.choose_device()
             try:
                 for dataset in contexts if not self._scheduler.stopped else ():
                     shared = await async_contexts.join_context(dataset, holder, self)
