@@ -1,10 +1,12 @@
-"""`python -m aioloader demo` and `python -m aioloader check module:function`."""
+"""`python -m aioloader`: `demo`, `check` and `run`."""
 
 import argparse
+import os
 import pkgutil
 import sys
 
 from aioloader import AioLoader, check
+from aioloader._patch import program
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -16,8 +18,30 @@ def main(arguments: list[str] | None = None) -> int:
     checking.add_argument(
         "--batches", type=int, help="how many to read (default: about 512 samples)"
     )
-    options = parser.parse_args(arguments)
+    running = commands.add_parser(
+        "run",
+        help="run a program with every DataLoader on aioloader",
+        usage="%(prog)s [--num-workers auto|N] (script.py | -m module) ARGS...",
+    )
+    running.add_argument(
+        "--num-workers",
+        type=_workers,
+        default={},
+        metavar="auto|N",
+        help="threads for every loader, or auto to tune them (default: each loader's own number)",
+    )
+    running.add_argument("-m", dest="module", metavar="module", help="run a module, as python -m")
+    running.add_argument("script", nargs="?", metavar="script.py")
+    own, theirs = _split(sys.argv[1:] if arguments is None else arguments)
+    options = parser.parse_args(own)
 
+    if options.command == "run":
+        if options.module is None and options.script is None:
+            running.error("give a script, or -m and a module")
+        if options.module is None and not os.path.exists(options.script):
+            running.error(f"there is no file {options.script!r}")
+        program.run(options.script, options.module, theirs, options.num_workers)
+        return 0
     if options.command == "demo":
         from aioloader._demo import run
 
@@ -40,6 +64,22 @@ def main(arguments: list[str] | None = None) -> int:
     report = check(loader, options.batches)
     print(report)
     return 0 if report.ok else 1
+
+
+def _workers(text: str) -> dict[str, int | None]:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected auto or a number of threads, not {text!r}")
+    return {"num_workers": None if text == "auto" else int(text)}
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """All that follows the name of `run`'s program is the program's, whatever it looks like."""
+    for at in range(1, len(arguments)) if arguments[:1] == ["run"] else ():
+        word, before = arguments[at], arguments[at - 1]
+        is_value = len(before) > 2 and "--num-workers".startswith(before)
+        if not (word.startswith("-") or is_value) or (word.startswith("-m") and word != "-m"):
+            return arguments[: at + 1], arguments[at + 1 :]
+    return arguments, []
 
 
 if __name__ == "__main__":

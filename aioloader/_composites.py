@@ -6,7 +6,7 @@ import inspect
 from collections.abc import AsyncIterator
 from typing import Any
 
-from torch.utils.data import ChainDataset, Dataset, IterableDataset, StackDataset
+from torch.utils.data import ChainDataset, Dataset, StackDataset
 
 from aioloader._shape import Composite, is_plain_concat, is_plain_subset, shape_of
 
@@ -67,7 +67,7 @@ class AsyncStack(Composite, Dataset[Any]):
         return tuple(values) if self._names is None else dict(zip(self._names, values, strict=True))
 
 
-class AsyncChain(Composite, IterableDataset[Any]):
+class AsyncChain(Composite, Dataset[Any]):
     def __init__(self, parts: list[Any]) -> None:
         self.parts = parts
 

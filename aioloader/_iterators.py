@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import anyio
 import anyio.lowlevel
+from torch.autograd import profiler
 
 from aioloader._engine.complaints import timed_out
 from aioloader._engine.protocols import Signal
@@ -21,6 +22,9 @@ from aioloader._runners.loop import call_soon
 
 _LONGEST_BLOCK = 0.5
 """Ctrl-C does not interrupt a blocked wait on Windows, nor an idle loop in Jupyter."""
+_SPAN = "enumerate(DataLoader)#AioLoader.__next__"
+"""Tools that read a profile know the time spent on data by this form of name."""
+_NO_SPAN = contextlib.nullcontext()
 
 
 class _Handle:
@@ -52,10 +56,13 @@ class Iterator(_Handle):
     def __iter__(self) -> Self:
         return self
 
+    def _start(self) -> None:
+        self._pass.start(self._wake)
+
     def __next__(self) -> Any:
         work, offer = self._pass, None
         try:
-            with self._turn:
+            with self._turn, _span():
                 work.begin_wait()
                 deadline = monotonic() + self._timeout
                 while (offer := work.poll(self._wake, None)) is Signal.WAIT:
@@ -122,6 +129,11 @@ class AsyncIterator(_Handle):
         """Stop this pass now, as dropping the iterator would."""
         self._pass.stop()
         await _wind_down(self._pass)
+
+
+def _span() -> contextlib.AbstractContextManager[object]:
+    """A span costs as much as a small batch, so there is none unless a profiler runs."""
+    return profiler.record_function(_SPAN) if profiler._is_profiler_enabled else _NO_SPAN
 
 
 def _interrupted(work: Pass, offer: Offer | Signal | None, error: BaseException) -> None:

@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
-from aioloader import _lightning
+from aioloader import _conversion, _lightning
 from aioloader._batching.by_budget import Budget
 from aioloader._build.resources import Resources
 from aioloader._build.spec import Spec
@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
 else:
     T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
 
 _EXIT_SECONDS = 5.0
 """How long closing waits for a dataset's `__aexit__`."""
@@ -260,6 +261,8 @@ class AioLoader(DataLoader[T_co]):
                 "dataset, and async stages. For blocking code use num_workers= or "
                 "Stage(fn, concurrency=), and move a stream's waits to an async transform="
             )
+        if isinstance(dataset, DataLoader) and self.batch_sampler is not None:
+            warn(_conversion.BATCHED_AGAIN)
         if pin_memory_device:
             # The category and the opening words are DataLoader's, so existing filters still apply.
             warnings.warn(
@@ -270,11 +273,31 @@ class AioLoader(DataLoader[T_co]):
         self._epochs = Epochs()
         self._start_afresh()
 
+    @classmethod
+    def from_dataloader(cls, loader: DataLoader[T], **options: Any) -> "AioLoader[T]":
+        """Return an AioLoader with `loader`'s dataset, sampling, collate function and settings.
+
+        Args:
+            loader: A DataLoader, which is left as it is.
+            **options: Any of AioLoader's arguments, in place of the loader's own. Pass
+                `num_workers=None` to have the workers tuned.
+        """
+        arguments = _conversion.arguments_of(loader, options, AioLoader)
+        _conversion.warn_of_overrides(loader, (DataLoader, AioLoader))
+        return cast("AioLoader[T]", cls(**arguments))
+
     def _start_afresh(self) -> None:
         self._resources: Resources | None = None
         self._learnt: dict[Hashable, Learnt] = {}
         self._newest: weakref.ref[Pass] | None = None
         self._watch = Watch(self.max_buffer_bytes)
+
+    def _follow(self, epochs: Epochs, learnt: dict[Hashable, Learnt]) -> None:
+        """Go on from another loader's passes."""
+        self._epochs, self._learnt = epochs, learnt
+
+    def _copy_on_demand(self) -> None:
+        self._overlap_copies = False
 
     def check_worker_number_rationality(self) -> None:
         """Threads that wait for I/O may well outnumber the cores."""
@@ -326,6 +349,9 @@ class AioLoader(DataLoader[T_co]):
         return work
 
     def __iter__(self) -> Iterator:  # type: ignore[override]
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Iterator:  # type: ignore[override]
         return Iterator(self, self._new_pass())
 
     def __aiter__(self) -> AsyncIterator:
@@ -341,12 +367,11 @@ class AioLoader(DataLoader[T_co]):
                 f"with {spec.uncounted}, the number of batches is not known beforehand; give "
                 "steps= to fix it"
             )
-        sampling, whole = spec.sampling, super().__len__()
-        if not sampling.split:
-            return whole
-        return sampling.batches(
-            len(cast(Sized, self.dataset if spec.shape.stream else sampling.source))
-        )
+        sampling = spec.sampling
+        if spec.shape.stream:
+            self._IterableDataset_len_called = len(spec.dataset)  # type: ignore[assignment]
+            return sampling.batches(cast(int, self._IterableDataset_len_called))
+        return sampling.batches(len(sampling.source)) if sampling.split else super().__len__()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass epoch number `epoch`. The sampler and the dataset are told too."""

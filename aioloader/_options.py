@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
@@ -61,11 +61,14 @@ class Options:
     steps: int | None
     even: bool
     snapshot_every_n_steps: int | None
+    overlap_copies: bool = True
+    """Batches go to the device on a stream of their own. Only adapters switch this off."""
 
     @classmethod
     def of(cls, loader: object) -> Self:
         """Read the settings from `loader`'s attributes, which may have been changed."""
-        values = {field.name: getattr(loader, field.name) for field in fields(cls)}
+        values = {f.name: getattr(loader, f.name) for f in fields(cls) if f.default is MISSING}
+        values["overlap_copies"] = getattr(loader, "_overlap_copies", True)
         for name, value in values.items():
             if isinstance(value, Auto):
                 values[name] = None

@@ -21,9 +21,9 @@ from aioloader._engine.errors import described
 from aioloader._engine.ordered import check_fruitful
 from aioloader._engine.pipeline import Batch
 from aioloader._engine.protocols import Signal
-from aioloader._errors import warn
+from aioloader._errors import annotated, warn
 from aioloader._isolation.global_draws import LeakWatch
-from aioloader._plan import libraries, own_state
+from aioloader._plan import libraries, own_state, ranks
 from aioloader._plan.cursor import Cursor, Progress, SourceProgress
 from aioloader._plan.epochs import Epochs, restore_generators
 from aioloader._plan.orders import Units, open_units, unopened
@@ -69,6 +69,7 @@ class Pass:
         self._failed: Progress | None = None
         self._barren = 0
         self._bar: Bar | None = None
+        self._lockstep: ranks.Lockstep | None = None
         self._leaks: LeakWatch | None = None
         self._next_leak_check = 0.0
         self._step_began: tuple[float, float] | None = None
@@ -83,6 +84,14 @@ class Pass:
             return self.cursor
         cursor = self._epochs.peek(sampling).fresh(self.spec.subject, self._seeds)
         return unopened(sampling, options, cursor)
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """Plan the epoch and begin to read now, and not at the first `poll`."""
+        try:
+            self._start(wake, None).pipeline.look_ahead(self._steps_left(self._progress))
+        except BaseException:
+            self.abort()
+            raise
 
     def begin_wait(self) -> None:
         """Call once when the consumer asks for a batch, before `poll`."""
@@ -113,6 +122,8 @@ class Pass:
                 )
             try:
                 run = self.run or self._start(wake, loop)
+                if self._lockstep is not None and not self._lockstep.check():
+                    self._lockstep = None
                 result = self._next(run)
             except BaseException:
                 self.abort()
@@ -150,12 +161,13 @@ class Pass:
         self._check_one_shot()
         drawn = spec.options.seed is None and (cursor.unopened or not self._resumed)
         if drawn and cursor.share is not None and cursor.pipe_seed is not None:
-            cursor = replace(cursor, pipe_seed=libraries.rank_0s(cursor.pipe_seed))
+            cursor = replace(cursor, pipe_seed=ranks.rank_0s(spec.sampling.topic, cursor.pipe_seed))
         return replace(cursor, unopened=False)
 
     def _start(self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Run:
         spec, options, epochs = self.spec, self.spec.options, self._epochs
         self.cursor = cursor = self._plan()
+        self._lockstep = self._lockstep_for(cursor)
         cursor.begin_read()
         self._progress = progress = cursor.progress
         host.report_gil_switched_on()
@@ -180,6 +192,15 @@ class Pass:
             name = options.progress if isinstance(options.progress, str) else None
             self._bar = Bar(name, cursor.epoch, done, self._lengths.batches, self._watch.stats)
         return run
+
+    def _lockstep_for(self, cursor: Cursor) -> ranks.Lockstep | None:
+        sampling, facts = self.spec.sampling, ranks.Facts()
+        if sampling.grouped:
+            stream = {"seed": self.spec.options.seed, "epoch": cursor.epoch}
+            facts = self._units.facts if self._units else stream
+        elif cursor.share and cursor.pipe_seed is not None and libraries.in_process_group():
+            facts = {"DataPipe's seed": cursor.pipe_seed}
+        return ranks.Lockstep(sampling.topic, facts) if facts else None
 
     def _check_one_shot(self, empty: bool = False) -> None:
         """A generator object or the like gives its items once. `empty`: this pass had none."""
@@ -236,6 +257,12 @@ class Pass:
         source, held, errors, steps, serial = batch.progress
         errors += complaints.count(batch.skipped) if batch.skipped else 0
         error = described(batch.error) if batch.error else self._account(run, batch, errors)
+        value, placement = batch.value, run.collating.placement
+        if placement.active and error is None:
+            try:
+                value = placement.receive(value)
+            except Exception as failure:
+                error = annotated(failure, f"while moving batch {steps} to its device")
         # A stage's error takes one sample with it, and any other a whole batch.
         is_step = not batch.empty or (error is not None and not self.spec.sampling.layout)
         progress = Progress(source, held, errors, steps + is_step, serial + 1)
@@ -251,7 +278,8 @@ class Pass:
             return None
         self._commit()
         meters.note_batch(batch.samples)
-        run.collating.placement.receive(batch.value)
+        if placement.looks_ahead and left:
+            placement.send_ahead(run.pipeline.upcoming())
         if self._lengths.promised is not None:
             self._warn_of_excess(progress, self._lengths.promised)
         if self._bar is not None:
@@ -260,7 +288,7 @@ class Pass:
             self._exhausted = True
             run.stop()  # frameworks often never ask for the batch after the last
         self._step_began = (perf_counter(), thread_time()) if meters.gil_bound else None
-        return Offer(batch.value, self.cursor, progress)
+        return Offer(value, self.cursor, progress)
 
     def _account(self, run: Run, batch: Batch, errors: int) -> BaseException | None:
         """Log the samples that were skipped. Return an error if the pass should not just go on."""
@@ -338,6 +366,7 @@ class Pass:
         self._closed = True
         if self.run is not None:
             self.run.stop()
+            self.run.collating.placement.close()
         self._close_bar()
 
     def _close_bar(self, finished: bool = False) -> None:

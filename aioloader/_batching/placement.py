@@ -1,88 +1,114 @@
-"""`pin_memory` and `device=`: done by the worker that collated the batch."""
+"""`pin_memory` and `device=`. Workers pin, and only the consumer copies to an accelerator."""
 
+import contextlib
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from aioloader import _devices
+from aioloader._batching.buffers import is_plain
+from aioloader._isolation import thread_state
 from aioloader._options import Options
 from aioloader._tree import map_leaves
 
+_HOST = ("cpu", "meta")
+
+
+class Parcel:
+    """A batch that the consumer has yet to place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.event: Any = None
+        """It is set once the copy has been queued."""
+
+    def dispatch(self, stream: _devices.CopyStream, move: Callable[[Any], Any]) -> None:
+        if self.event is None:
+            self.value, self.event = stream.copy(functools.partial(move, self.value))
+
 
 class Placement:
-    """Made on the consumer's thread, whose current accelerator is the one meant."""
+    """Made on the consumer's thread, whose current device is the one meant."""
 
     def __init__(self, options: Options) -> None:
-        self._pin = options.pin_memory and _can_pin()
-        self._index = _current_accelerator() if self._pin else None
-        self._device = None if options.device is None else torch.device(options.device)
-        self._stream: torch.cuda.Stream | None = None
-        if self._device is not None and self._device.type == "cuda":
-            if self._device.index is None:
-                self._device = torch.device("cuda", torch.cuda.current_device())
-            self._stream = torch.cuda.Stream(self._device)
-            self._index = self._device.index
-
-    @property
-    def active(self) -> bool:
-        return self._pin or self._device is not None
+        self._backend = backend = _devices.backend
+        device = None if options.device is None else torch.device(options.device)
+        self._stream: _devices.CopyStream | None = None
+        self._pin_for = _pinning_device() if options.pin_memory else None
+        self._pin_all = self._pin_for is not None
+        if device is not None and backend.has_streams(device):
+            device = backend.indexed(device)
+            if options.overlap_copies:
+                self._stream = _devices.copy_stream(device)
+            if self._pin_all or self._stream is not None:
+                self._pin_for = device  # a copy from pageable memory would make the consumer wait
+        self._device = device
+        self.active = self._pin_for is not None or device is not None
+        self._worker_pins = self._pin_for is None or backend.pins_on_any_thread(self._pin_for)
+        self._worker_moves = self._worker_pins and (device is None or device.type in _HOST)
+        self._ahead: Parcel | None = None
 
     def send(self, batch: Any) -> Any:
-        if self._index is not None:
-            _set_accelerator(self._index)
-        if self._pin:
-            batch = pin_memory(batch)
-        if self._device is None:
-            return batch
+        """The part of the worker that collated the batch."""
+        if self._worker_pins:
+            batch = self._pin(batch)
+        return self._move(batch) if self._worker_moves else Parcel(batch)
+
+    def receive(self, sent: Any) -> Any:
+        """The consumer's part. Work that it queues afterwards runs after the copy."""
+        if not isinstance(sent, Parcel):
+            return sent
+        if sent is self._ahead:
+            self._ahead = None
         if self._stream is None:
-            return map_leaves(batch, self._move)
-        with torch.cuda.stream(self._stream):
-            moved = map_leaves(batch, self._move)
-        self._stream.synchronize()  # here, so that the host memory can be reused at once
-        return moved
+            return self._finish(sent.value)
+        sent.dispatch(self._stream, self._finish)
+        self._stream.receive(sent.event)
+        return sent.value
 
-    def receive(self, batch: Any) -> None:
-        """Tell the allocator that the consumer's stream uses memory from the side stream."""
-        if self._stream is not None:
-            self._record(batch, torch.cuda.current_stream(self._device), depth=3)
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether `send_ahead` has room for a batch."""
+        return self._stream is not None and self._ahead is None
 
-    def _record(self, value: Any, stream: torch.cuda.Stream, depth: int) -> None:
-        def record(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                if leaf.is_cuda:
-                    leaf.record_stream(stream)
-            elif depth and hasattr(leaf, "to"):
-                fields = list(leaf) if isinstance(leaf, tuple) else getattr(leaf, "__dict__", {})
-                self._record(fields, stream, depth - 1)
-            return leaf
+    def send_ahead(self, sent: Any) -> None:
+        """Start the next batch's copy, so that it runs beside the consumer's step."""
+        if isinstance(sent, Parcel) and self._stream is not None:
+            self._ahead = sent
+            with contextlib.suppress(Exception):  # `receive` tries again, at the batch's place
+                sent.dispatch(self._stream, self._finish)
 
-        map_leaves(value, record)
+    def close(self) -> None:
+        self._ahead = None
 
-    def _move(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(self._device, non_blocking=self._stream is not None)
-        return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+    def _finish(self, batch: Any) -> Any:
+        with thread_state.default_modes():
+            return self._move(batch if self._worker_pins else self._pin(batch))
 
+    def _pin(self, batch: Any) -> Any:
+        if self._pin_for is None:
+            return batch
+        with self._backend.pinning(self._pin_for):
+            return self._backend.pin(batch) if self._pin_all else map_leaves(batch, self._pin_dense)
 
-def _can_pin() -> bool:
-    if torch.accelerator.is_available() and not torch.backends.mps.is_available():
-        return True
-    # The category and the sense are DataLoader's, so that existing filters still apply.
-    warnings.warn(
-        "'pin_memory' argument is set as true but no accelerator that can pin memory is found",
-        stacklevel=2,
-    )
-    return False
+    def _pin_dense(self, leaf: Any) -> Any:
+        return self._backend.pin(leaf) if is_plain(leaf) else leaf
 
-
-def _current_accelerator() -> int:
-    accelerator: Any = torch.accelerator
-    return int(
-        (getattr(accelerator, "current_device_index", None) or accelerator.current_device_idx)()
-    )
+    def _move(self, batch: Any) -> Any:
+        if (device := self._device) is None:
+            return batch
+        queued = self._stream is not None
+        return map_leaves(batch, lambda leaf: self._backend.move(leaf, device, queued))
 
 
-def _set_accelerator(index: int) -> None:
-    accelerator: Any = torch.accelerator
-    (getattr(accelerator, "set_device_index", None) or accelerator.set_device_idx)(index)
+def _pinning_device() -> torch.device | None:
+    if (device := _devices.backend.for_pinning()) is None:
+        # The category and the sense are DataLoader's, so that existing filters still apply.
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator that can pin memory is found",
+            stacklevel=2,
+        )
+    return device

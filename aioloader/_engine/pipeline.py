@@ -64,6 +64,13 @@ class Pipeline:
         if not self._on_demand:
             self._last.top_up(most)
 
+    def upcoming(self) -> Any:
+        """The value of the next batch, if that is ready."""
+        scheduler = self._last.scheduler
+        with scheduler:
+            block = scheduler.segments[-1].next_block()
+            return block.value if block is not None and block.ready else None
+
     @property
     def drained(self) -> bool:
         return self._last.drained

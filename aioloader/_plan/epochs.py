@@ -81,6 +81,10 @@ class Epochs:
             self._base_seed = base
         return Seeds(base, pipe)
 
+    def forget_workers(self) -> None:
+        """The next pass has new workers, although they persist."""
+        self._base_seed, self.carried = None, ()
+
     def resumable(self, sampling: Sampling) -> Cursor | None:
         """The loaded cursor, unless the program has since moved to another epoch."""
         self._listen(sampling)

@@ -51,13 +51,6 @@ def set_up_pipe(pipe: Any, seed: int | None, instances: int, instance: int) -> N
             graph_settings.apply_sharding(pipe, instances, instance)
 
 
-def rank_0s(seed: int) -> int:
-    """Pipes shuffle before they shard, so every rank needs the same seed."""
-    seeds = [seed]
-    dist.broadcast_object_list(seeds, src=0)
-    return seeds[0]
-
-
 def node_share(dataset: Any) -> tuple[int, int] | None:
     """The rank and world size that `split_dataset_by_node` gave a stream."""
     for stream in streams_in(dataset):

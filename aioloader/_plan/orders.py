@@ -20,7 +20,8 @@ from aioloader._options import Options
 from aioloader._plan import own_state
 from aioloader._plan.cursor import Cursor, Progress, SamplerMark, SourceProgress
 from aioloader._plan.permutation import Permutation, SeededSampler
-from aioloader._plan.sampling import Sampling, check_agreement, gather
+from aioloader._plan.ranks import Facts, check_agreement
+from aioloader._plan.sampling import Sampling, gather
 from aioloader._seeds import derive
 
 _BLOCK = 4096
@@ -43,6 +44,8 @@ class Units(Protocol):
     """The indices that may replace a failed sample."""
     round_size: int | None
     """The units in one round of the data, once that is known."""
+    facts: Facts
+    """What the order rests on, and ranks that split it must have alike."""
 
     def take(self) -> Taken: ...
 
@@ -78,9 +81,10 @@ class _Indexed:
         self._seed = getattr(sampling.source, "seed", options.seed or 0)
         self.substitutes: Sequence[Any] = range(length)
         self.round_size: int | None = length
+        self.facts: Facts = {}
         if sampling.order == "permuted":
-            facts = {"seed": self._seed, "epoch": cursor.epoch, "length": length}
-            check_agreement(gather(sampling, facts))
+            self.facts = {"seed": self._seed, "epoch": cursor.epoch, "length": length}
+            check_agreement(gather(sampling, self.facts))
         elif sampling.order == "shuffled" and (cursor.shuffle_seed is None or cursor.unopened):
             drawn = draw_seed(None)
             cursor = replace(cursor, shuffle_seed=cursor.shuffle_seed or drawn)
@@ -212,7 +216,8 @@ class _Iterated:
             head = self._read_head(options, cursor)
             cursor = self._go_to(used, head, cursor)
         self.cursor = replace(cursor, unopened=False)
-        check_agreement(gather(sampling, {"sampler's first indices": _checksum(head[:_HEAD])}))
+        self.facts: Facts = {"sampler's first indices": _checksum(head[:_HEAD])}
+        check_agreement(gather(sampling, self.facts))
 
     def _context_for(self, options: Options, cursor: Cursor) -> RngContext | None:
         if not options.isolate_rng:

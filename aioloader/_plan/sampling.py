@@ -11,6 +11,8 @@ from aioloader._options import Options
 from aioloader._plan import libraries, own_state
 from aioloader._plan.libraries import in_process_group
 from aioloader._plan.permutation import SeededSampler
+from aioloader._plan.ranks import Facts, at_start
+from aioloader._plan.ranks import check_agreement as check_agreement
 
 Order = Literal["sequential", "permuted", "shuffled", "sampler", "batch_sampler", "stream"]
 """`"permuted"` is this package's shuffle, `"shuffled"` is DataLoader's."""
@@ -42,6 +44,8 @@ class Sampling:
     """The stages that hold samples back. Without any, the source's blocks are the batches."""
     block: int
     """How many units the source reads together."""
+    topic: str
+    """What like loaders on other ranks have in common."""
 
     @classmethod
     def of(cls, loader: Any, options: Options, stream: bool, layout: tuple[str, ...]) -> Self:
@@ -72,7 +76,15 @@ class Sampling:
         block = 1 if options.max_wait else _BUDGET_BLOCK if options.budget else size or 1
         ranks = rank, world, split, share, options.even
         endless = options.steps is not None
-        return cls(order, source, samplers, size, drop_last, *ranks, endless, layout, block)
+        topic = f"{type(loader.dataset).__name__} {order} {size}"
+        return cls(order, source, samplers, size, drop_last, *ranks, endless, layout, block, topic)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether the ranks that split one order are a process group."""
+        if not (self.split and in_process_group()):
+            return False
+        return (self.rank, self.world) == (dist.get_rank(), dist.get_world_size())
 
     @property
     def iterated(self) -> bool:
@@ -145,26 +157,9 @@ def shard_of(options: Options) -> tuple[int, int]:
     return 0, 1
 
 
-def gather(sampling: Sampling, facts: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every rank's `facts`, where the ranks that split one order are a process group."""
-    grouped = sampling.split and in_process_group()
-    if not grouped or (sampling.rank, sampling.world) != (dist.get_rank(), dist.get_world_size()):
-        return [facts]
-    everyone: list[Any] = [None] * sampling.world
-    dist.all_gather_object(everyone, facts)
-    return everyone
-
-
-def check_agreement(everyone: list[dict[str, Any]]) -> None:
-    """Raise, on every rank alike, if the ranks would split different orders."""
-    for name in dict.fromkeys(name for facts in everyone for name in facts):
-        values = [facts[name] for facts in everyone if name in facts]
-        if values.count(values[0]) < len(values):
-            raise RuntimeError(
-                f"the ranks disagree on the {name} ({values}), so their shards would overlap. "
-                "Give every rank the same dataset, sampler, seed= and epoch; augmentation "
-                "differs between ranks all the same"
-            )
+def gather(sampling: Sampling, facts: Facts) -> list[Facts]:
+    """What `check_agreement` needs of the ranks' `facts`, as a pass begins."""
+    return at_start(sampling.topic, facts) if sampling.grouped else [facts]
 
 
 def _order_of(source: Any, seeded: bool) -> Order:

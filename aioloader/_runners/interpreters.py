@@ -1,12 +1,16 @@
 """A pool of sub-interpreters, each with its own GIL, for pure-Python transforms."""
 
 import concurrent.futures
+import functools
+import importlib
 import io
 import marshal
+import os
 import pickle
 import sys
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -34,16 +38,64 @@ spec.loader.exec_module(sys.modules[spec.name])
 sys.modules[spec.name].begin()
 """
 _CALL = "__import__('aioloader_guest').run(*arguments)"
+_THREADS = "aioloader-interpreter"
 
+_fork_lock = threading.Lock()
+_started: weakref.WeakSet[Executor] = weakref.WeakSet()
 _registry_lock = threading.Lock()  # cloudpickle's list of modules to send by value is global
 
 
+class _Pool(Executor):
+    """Python crashes in a child that is forked while a sub-interpreter exists.
+
+    So a fork ends the interpreters, once their work is done, and the next chunk starts new ones.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._closed = size, False
+        self._source = _BOOTSTRAP.format(path=list(map(str, sys.path)), file=guest.__file__)
+        self._inner: Any = None
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        with _fork_lock:
+            if self._closed:
+                raise RuntimeError("the loader's interpreters have been shut down")
+            if self._inner not in _started:
+                self._inner = getattr(concurrent.futures, "InterpreterPoolExecutor")(  # noqa: B009
+                    self._size, _THREADS, initializer=exec, initargs=(self._source, {})
+                )
+                _started.add(self._inner)
+            future: Future[Any] = self._inner.submit(fn, *args, **kwargs)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._closed = True
+        if self._inner is not None:
+            self._inner.shutdown(wait, cancel_futures=cancel_futures)
+
+
 def start_pool(size: int) -> Executor:
-    source = _BOOTSTRAP.format(path=[str(entry) for entry in sys.path], file=guest.__file__)
-    pool: Executor = getattr(concurrent.futures, "InterpreterPoolExecutor")(  # noqa: B009
-        size, "aioloader-interpreter", initializer=exec, initargs=(source, {})
-    )
-    return pool
+    _watch_forks()
+    return _Pool(size)
+
+
+@functools.cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        # Hooks run in reverse. That of concurrent.futures takes a lock that `submit` needs.
+        importlib.import_module("concurrent.futures.thread")
+        release = _fork_lock.release
+        os.register_at_fork(before=_end_all, after_in_parent=release, after_in_child=release)
+
+
+def _end_all() -> None:
+    _fork_lock.acquire()
+    for pool in list(_started):
+        pool.shutdown(wait=False)
+    _started.clear()
+    for thread in threading.enumerate():  # each ends its interpreter, those of closed pools too
+        if thread.name.startswith(_THREADS):
+            thread.join()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

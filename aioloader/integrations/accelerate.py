@@ -24,7 +24,9 @@ _END = object()
 _hooked: weakref.WeakSet[Accelerator] = weakref.WeakSet()
 
 
-def prepare(accelerator: Accelerator, *objects: Any) -> Any:
+def prepare(
+    accelerator: Accelerator, *objects: Any, device_placement: list[bool | None] | None = None
+) -> Any:
     """Do what `accelerator.prepare(*objects)` does, but keep each AioLoader among them.
 
     From then on `accelerator.save_state` and `load_state` cover the loaders' positions too.
@@ -34,10 +36,22 @@ def prepare(accelerator: Accelerator, *objects: Any) -> Any:
             f"the first argument must be the Accelerator, not {type(accelerator)}: "
             "prepare(accelerator, model, optimizer, loader)"
         )
-    kept = [PreparedLoader(accelerator, o) if isinstance(o, AioLoader) else o for o in objects]
+    placements = [None] * len(objects) if device_placement is None else device_placement
+    if len(placements) != len(objects):
+        raise ValueError(f"device_placement needs one entry for each of the {len(objects)} objects")
+    kept = [
+        PreparedLoader(accelerator, each, placed) if isinstance(each, AioLoader) else each
+        for each, placed in zip(objects, placements, strict=True)
+    ]
     if accelerator not in _hooked:
         _add_checkpoint_hooks(accelerator)
-    return accelerator.prepare(*kept)
+    share = _data_parallel_share(accelerator)
+    prepared = accelerator.prepare(*kept, device_placement=device_placement)
+    if _data_parallel_share(accelerator) != share:  # DeepSpeed makes its mesh only in there
+        for original, each in zip(objects, kept, strict=True):
+            if each is not original:
+                each._adopt(accelerator, original)
+    return prepared
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -49,8 +63,12 @@ class PreparedLoader(DataLoader[Any]):
 
     _is_accelerate_prepared = True
 
-    def __init__(self, accelerator: Accelerator, loader: AioLoader[Any]) -> None:
-        self.loader = loader = copy.copy(loader)
+    def __init__(
+        self, accelerator: Accelerator, loader: AioLoader[Any], device_placement: bool | None = None
+    ) -> None:
+        self._placed = (
+            accelerator.device_placement if device_placement is None else device_placement
+        )
         self.gradient_state = accelerator.gradient_state
         self.end_of_dataloader = False
         self.remainder = -1
@@ -61,7 +79,13 @@ class PreparedLoader(DataLoader[Any]):
         self._upcoming_epoch: int | None = None
         self._finished_epoch: int | None = None
         self._nothing_left = False
-        if accelerator.device_placement and loader.device is None:
+        self._gathered: BatchSampler | None = None
+        """Makes the batches that `gather` would give, where their layout is fixed."""
+        self._adopt(accelerator, loader)
+
+    def _adopt(self, accelerator: Accelerator, original: AioLoader[Any]) -> None:
+        self.loader = loader = copy.copy(original)
+        if self._placed and loader.device is None:
             loader.device = accelerator.device
         if loader.shard is not False and not _has_own_share(loader):
             self._shard(accelerator)
@@ -81,14 +105,32 @@ class PreparedLoader(DataLoader[Any]):
         if regular is None:
             return
         self.total_batch_size = regular.batch_size * (1 if accelerator.split_batches else world)
-        with contextlib.suppress(TypeError):  # a sampler need not have a length
-            samples = len(regular.sampler)  # type: ignore[arg-type]
-            self.remainder = (
-                0 if regular.drop_last or loader.steps else samples % self.total_batch_size
-            )
+        self._gathered = BatchSampler(regular.sampler, self.total_batch_size, regular.drop_last)
+        self._count_remainder()
         if world > 1:
-            whole = BatchSampler(regular.sampler, self.total_batch_size, regular.drop_last)
-            vars(loader)["batch_sampler"] = _Slices(whole, world)
+            vars(loader)["batch_sampler"] = _Slices(self._gathered, world)
+
+    def _count_remainder(self) -> None:
+        """The dataset or the sampler may have another length in each pass."""
+        self.remainder = -1
+        if (whole := self._gathered) is not None:
+            with contextlib.suppress(TypeError):  # a sampler need not have a length
+                samples = len(whole.sampler)  # type: ignore[arg-type]
+                full = whole.drop_last or self.loader.steps
+                self.remainder = 0 if full else samples % whole.batch_size
+
+    @property
+    def total_dataset_length(self) -> int:
+        """The dataset's length over all processes."""
+        dataset: Any = self.loader.dataset
+        return int(dataset.total_length if hasattr(dataset, "total_length") else len(dataset))
+
+    def get_sampler(self) -> Any:
+        """The sampler that the batches are made from."""
+        sampler = self.loader._index_sampler
+        if isinstance(sampler, _Slices):
+            sampler = sampler.batch_sampler
+        return getattr(sampler, "sampler", None)
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("__"):
@@ -163,6 +205,7 @@ class PreparedLoader(DataLoader[Any]):
     @contextlib.contextmanager
     def _active(self) -> Iterator[None]:
         self.end_of_dataloader = False
+        self._count_remainder()
         self.gradient_state._add_dataloader(self)
         try:
             yield

@@ -15,12 +15,16 @@ T = TypeVar("T")
 
 
 def prepare_data_loader(
-    data_loader: AioLoader[T], add_dist_sampler: bool = True, move_to_device: bool = True
+    data_loader: AioLoader[T],
+    add_dist_sampler: bool = True,
+    move_to_device: bool = True,
+    auto_transfer: bool = True,
 ) -> AioLoader[T]:
     """Return a copy that reads this worker's share and delivers it on this worker's device.
 
     A `shard=` or `device=` that the loader already has is kept. As in Ray's own function, an
     iterable dataset is taken to be split already; give the loader `shard=True` if it is not.
+    With `auto_transfer=False`, a batch is copied when it is asked for, on the current stream.
     """
     if not isinstance(data_loader, AioLoader):
         raise TypeError(
@@ -35,4 +39,6 @@ def prepare_data_loader(
         loader.shard = share
     if move_to_device and loader.device is None:
         loader.device = ray.train.torch.get_device()
+    if not auto_transfer:
+        loader._copy_on_demand()
     return loader

@@ -65,9 +65,11 @@ def test_ranks_of_a_process_group(tmp_path):
         import os, random, warnings, torch, torch.distributed as dist
         from torch.utils.data import DataLoader, IterableDataset
         from aioloader import AioLoader
+        from aioloader._plan import ranks
         from tests.plan.test_pipes import pipe
-        from tests.support import flat
+        from tests.support import PATIENCE, flat
 
+        ranks.PATIENCE = PATIENCE
         warnings.simplefilter("ignore")
         torch.multiprocessing.set_start_method("fork")
         rank = int(os.fork() == 0)

@@ -108,8 +108,10 @@ def test_ranks_of_a_process_group_agree_or_raise(tmp_path):
         """
         import os, torch, torch.distributed as dist
         from aioloader import AioLoader
-        from tests.support import flat
+        from aioloader._plan import ranks
+        from tests.support import PATIENCE, flat
 
+        ranks.PATIENCE = PATIENCE
         loader = AioLoader(range(10), 2, shuffle=True, shard=True, progress=True)
         rank = int(os.fork() == 0)
         dist.init_process_group("gloo", f"file://{os.getcwd()}/group", rank=rank, world_size=2)

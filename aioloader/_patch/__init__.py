@@ -1,0 +1,1 @@
+"""Puts DataLoaders that other code has made on aioloader."""

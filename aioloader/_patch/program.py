@@ -1,0 +1,50 @@
+"""Runs a script or module as `python` would, under `patch()`."""
+
+import builtins
+import importlib.machinery
+import io
+import json
+import os
+import pkgutil
+import runpy
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from aioloader._patch.switch import patch
+
+
+def run(script: str, module: str | None, arguments: list[str], options: dict[str, Any]) -> None:
+    """The program keeps this process's `__main__`, for its threads and exit hooks to find."""
+    patch(**options)
+    _pass_on(options)
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if module is not None:
+        sys.argv[:] = ["-m", *arguments]
+        run_module(module)
+        return
+    sys.argv[:] = [script, *arguments]
+    path = os.path.abspath(script)
+    archive = pkgutil.get_importer(path) is not None  # a folder or zip file with a __main__.py
+    if archive or not sys.flags.safe_path:
+        first = path if archive else os.path.dirname(os.path.realpath(path))
+        sys.path[: 0 if sys.flags.safe_path else 1] = [first]
+    if archive:
+        run_module("__main__", alter_argv=False)
+        return
+    main.__file__ = path
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    with io.open_code(path) as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(main))
+
+
+def _pass_on(options: dict[str, Any]) -> None:
+    """Launchers start ranks and workers as new Pythons, which `children` has patch themselves."""
+    folder = str(Path(__file__).with_name("children"))
+    others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != folder]
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others])
+    os.environ["AIOLOADER_RUN"] = json.dumps(options)
