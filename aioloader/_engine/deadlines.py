@@ -76,7 +76,9 @@ class Deadlines:
         slow_at = (copy or job).began + self._hedge_after * samples * (1 + copies)
         if now < slow_at:
             return max(slow_at, now + _HEDGE_GRAIN)
-        if policies.may_hedge(meters.hedges, meters.stages["fetch"].count // samples):
+        fetches = meters.stages["fetch"].count // samples
+        overdue = (now - slow_at) / max(slow_at - job.began, _HEDGE_GRAIN)
+        if policies.may_hedge(meters.hedges, fetches, overdue):
             self._copies[self._scheduler.hedge(job)] = _MOST_COPIES
             self._copies[job] = copies + 1
         return math.inf

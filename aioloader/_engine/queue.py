@@ -131,6 +131,11 @@ class StageQueue:
         self.running += 1
         return job.moved_to(self)
 
+    def count_hedged(self, change: int) -> None:
+        """Under a tuned limit a job and its copy count as one, so the copy can always start."""
+        if self.learnt.limit is not None:
+            self.running -= change
+
     def abandon(self) -> None:
         self.running -= 1
 

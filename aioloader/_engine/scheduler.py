@@ -315,6 +315,7 @@ class Scheduler:
             return None
         if self.twins and (twin := self.twins.pop(job, None)):
             del self.twins[twin]
+            job.queue.count_hedged(-1)
             if outcome.error is not None:
                 return None  # the other copy may yet succeed
             self.give_up(twin, stuck=False)
@@ -427,6 +428,8 @@ class Scheduler:
         if (slow := self.twins.pop(job, None)) is not None:
             del self.twins[slow]
             self.give_up(slow, stuck=False)
+        else:
+            job.queue.count_hedged(1)
         copy = job.again(job.slots, job.attempt)
         self.twins.update({job: copy, copy: job})
         job.queue.put(copy, urgent=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from aioloader._stats.meters import percentile
 
 _LARGEST_CHUNK = 256
+_STUCK = 100
 
 
 def chunk_size(seconds_a_sample: float, target: float) -> int:
@@ -26,8 +27,12 @@ def hedge_after(latencies: Iterable[float]) -> float:
     return max(percentile(ordered, 0.95) * 1.2, percentile(ordered, 0.5) * 2, 0.005)
 
 
-def may_hedge(hedges: int, fetches: int) -> bool:
-    return 20 * (hedges + 1) <= fetches
+def may_hedge(hedges: int, fetches: int, overdue: float = 0.0) -> bool:
+    """`overdue` is in multiples of the wait that made the fetch slow.
+
+    A stuck fetch holds up the fetches that would earn its hedge, so it cannot be made to wait.
+    """
+    return 20 * (hedges + 1) <= fetches or overdue > _STUCK
 
 
 def backoff(attempt: int, jitter: float) -> float:

@@ -179,6 +179,11 @@ def test_a_hedge_answers_for_a_stuck_fetch(kind, workers, stuck):
     assert cancelled == [True] * stuck * (kind is AsyncNumbers)
 
 
+def test_a_stuck_fetch_is_hedged_though_the_allowance_is_spent():
+    assert not policies.may_hedge(5, 100, overdue=3)
+    assert policies.may_hedge(5, 100, overdue=101)
+
+
 def test_hedges_add_at_most_five_percent(monkeypatch):
     monkeypatch.setattr(policies, "hedge_after", lambda latencies: 0.0)
     count, seen = attempts()

@@ -11,6 +11,7 @@ from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Block, Outcome, Route
 from aioloader._options import Options
 from aioloader._stats.meters import Advice, Meters, StageInfo
+from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.load import Learnt
 from aioloader._tuning.pacer import Pacer
 
@@ -159,6 +160,19 @@ def test_the_first_of_a_hedged_pair_wins_and_the_other_is_ignored(winner):
     rig.run(pair[winner])
     assert pair[1 - winner].worker.given_up is False
     assert rig.finish(pair[1 - winner], OSError()) is None
+    assert (rig.batches(), rig.fetches.running) == ([[0]], 0)
+
+
+def test_a_hedge_starts_though_the_stuck_job_fills_a_tuned_limit():
+    rig = Rig()
+    rig.fetches.learnt.limit = ConcurrencyLimit(1, 8, 8, 2)
+    rig.fetches.configure(1, 1, False, 0.0, 0.0)
+    rig.add([0])
+    stuck = rig.start()
+    for _ in range(2):
+        rig.scheduler.hedge(stuck)
+        assert told(copy := rig.start()) == ("fetch", [0])
+    rig.run(copy)
     assert (rig.batches(), rig.fetches.running) == ([[0]], 0)
 
 
