@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from aioloader._batching import collate
 from aioloader._batching.by_budget import Budget
+from aioloader._composites import awaitable
 from aioloader._options import Options
 from aioloader._plan.epochs import Subject
 from aioloader._plan.sampling import Sampling
@@ -29,10 +30,10 @@ class Spec:
         options = Options.of(loader)
         if not isinstance(options.budget, Budget | None):
             raise TypeError(f"budget must be a Budget, as in Budget(8192), not {options.budget!r}")
-        batching = loader.batch_sampler is not None
-        shape, stages = shape_of(loader.dataset, batching), chain.parse(options)
+        dataset, batching = awaitable(loader.dataset), loader.batch_sampler is not None
+        shape, stages = shape_of(dataset, batching), chain.parse(options)
         sampling = Sampling.of(loader, options, shape.stream, _layout(stages, options, shape))
-        spec = cls(loader.dataset, shape, options, sampling, batching, stages)
+        spec = cls(dataset, shape, options, sampling, batching, stages)
         for check in (_check_faults, _check_stages, _check_batching, _check_ranks):
             check(spec)
         return spec

@@ -18,6 +18,7 @@ from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.rng_context import RNG_CONTEXT
 from aioloader._isolation.worker_state import Isolation, WorkerState
+from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import perform
 from aioloader._runners.pool import PoolThread, Thread, ThreadPool
 from aioloader._tuning import host
@@ -133,7 +134,7 @@ class ThreadRunner:
         staffing: Staffing,
     ) -> None:
         self._scheduler, self._queues, self._pool = scheduler, queues, pool
-        self._staffing = staffing
+        self._staffing, self._inherited = staffing, Inherited()
         self.reserved = len({queue.owner for queue in queues} - {None})
         """Workers below this id each have a queue that no other may serve."""
         self.workers: dict[int, ThreadWorker] = {}
@@ -160,7 +161,7 @@ class ThreadRunner:
 
     def _begin(self, id: int, work: Callable[[PoolThread], None]) -> None:
         try:
-            self._pool.assign(id, work)
+            self._pool.assign(id, functools.partial(self._inherited.run, work))
         except RuntimeError as error:
             error.add_note("aioloader: could not start a worker; try a small num_workers")
             self._scheduler.fail(error)

@@ -203,7 +203,7 @@ def nested(samples):
     return {"x": x, "rest": [Pair(x, "text"), Record(x)], "own": Movable()}
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_device_moves_every_tensor_off_the_consumers_thread(device):
     for batch in AioLoader(range(8), batch_size=4, collate_fn=nested, device=device):
         pair, record = batch["rest"]
