@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,43 @@ def test_batches_go_to_the_accelerators_device(accelerator):
     assert [batch.device for batch in loader] == [str(accelerator.device)]
     own = prepare(accelerator, AioLoader(range(2), 2, device="meta"))
     assert [batch.device.type for batch in own] == ["meta"]
+
+
+def test_device_placement_and_attributes_are_accelerates(accelerator):
+    def facts(loader):
+        return loader.total_dataset_length, type(loader.get_sampler()), next(iter(loader)).device
+
+    arguments = {"dataset": range(5), "batch_size": 2, "shuffle": True, "collate_fn": Placed}
+    for placed in ([None], [False]):
+        ours = prepare(accelerator, AioLoader(**arguments), device_placement=placed)
+        stock = torch.utils.data.DataLoader(**arguments)
+        assert facts(ours) == facts(accelerator.prepare(stock, device_placement=placed))
+    with pytest.raises(ValueError, match="one entry for each of the 1 objects"):
+        prepare(accelerator, AioLoader(range(2)), device_placement=[])
+
+
+def test_the_remainder_follows_a_dataset_that_grows(accelerator):
+    rows = list(range(5))
+    loaders = prepare(accelerator, AioLoader(rows, 4), torch.utils.data.DataLoader(rows, 4))
+    for expected in (1, 2):
+        for loader in loaders:
+            assert {accelerator.gradient_state.remainder for _ in loader} == {expected}
+        rows.append(0)
+
+
+def test_a_mesh_that_is_made_while_preparing_is_followed(accelerator):
+    """DeepSpeed's is. The mocks are of process 3 of 4, with two to each replica."""
+    mesh = mock.MagicMock(mesh_dim_names=("tp",))
+    mesh["tp"].size.return_value = 2
+    real = accelerator.prepare
+    with (
+        mock.patch.multiple(Accelerator, process_index=3, num_processes=4),
+        mock.patch.object(accelerator, "_prepare_device_mesh", return_value=None) as meshes,
+        mock.patch.object(accelerator, "prepare") as preparing,
+    ):
+        preparing.side_effect = lambda *a, **k: meshes.configure_mock(return_value=mesh) or real(*a)
+        loader = prepare(accelerator, AioLoader(range(8), 2))
+    assert (flat(loader), loader.total_batch_size) == ([2, 3, 6, 7], 4)
 
 
 def test_accumulation_steps_at_the_end_of_an_epoch(accelerator):

@@ -1,14 +1,17 @@
+import asyncio
 import multiprocessing
 import os
 
 import pytest
 import torch
 from dask_pytorch_ddp import dispatch
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_client, get_worker
 
+import aioloader
 from aioloader import AioLoader
 from tests.integration import jobs
-from tests.support import ROOT, flat
+from tests.isolation.tools import forks
+from tests.support import ROOT, AsyncNumbers, Numbers, flat
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +42,32 @@ def test_dataloader_fails_in_a_daemonic_worker(client):
 @pytest.mark.parametrize("task", [jobs.read_epoch, jobs.read_epoch_async])
 def test_task_reads_what_a_local_loader_reads(client, task):
     assert client.submit(task).result() == jobs.read_epoch()
+
+
+@forks
+def test_a_third_party_dataloader_works_in_patched_workers(client):
+    client.run(lambda: setattr(jobs, "patch", aioloader.patch()))
+    try:
+        assert client.submit(jobs.read_third_party).result() == jobs.read_third_party()
+    finally:
+        client.run(lambda: jobs.patch.undo())
+
+
+@pytest.mark.parametrize("how", ["thread", "task", "to_thread"])
+def test_a_dataset_reaches_the_worker_and_its_client(client, how):
+    def ask(index):
+        return get_worker().address, get_client().scheduler.address
+
+    def read():
+        dataset = {
+            "thread": Numbers(4, ask),
+            "task": AsyncNumbers(4, ask),
+            "to_thread": AsyncNumbers(4, lambda index: asyncio.to_thread(ask, index)),
+        }[how]
+        return ask(0), list(AioLoader(dataset, None, collate_fn=tuple))
+
+    own, samples = client.submit(read).result()
+    assert samples == [own] * 4
 
 
 def test_loader_can_be_sent_to_a_worker(client):

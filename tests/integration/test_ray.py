@@ -56,5 +56,9 @@ def test_without_the_helper_the_transform_is_lost(cluster):
     assert each_rank(cluster, "without_helper") == [[0, 2], [1, 3]]
 
 
+def test_auto_transfer_switches_the_copy_stream(cluster):
+    assert each_rank(cluster, "overlap") == [[True, False]] * 2
+
+
 def test_helper_refuses_a_dataloader(cluster):
     assert "expected an AioLoader" in each_rank(cluster, "refusal")[0]

@@ -98,6 +98,13 @@ def read_with_dataloader():
         return str(error)
 
 
+def read_third_party():
+    """Code that knows nothing of aioloader."""
+    order = torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(range(12), 4, True, num_workers=2, generator=order)
+    return [flat(loader), flat(loader)]
+
+
 def train_two_epochs(model, loader, backward=torch.Tensor.backward):
     """Return the samples of each epoch, and the weights before and after."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)

@@ -41,5 +41,6 @@ if __name__ == "__main__":
             "inherited": jobs.flat(inherited),
         }
 
+    app.task(name="third party")(jobs.read_third_party)
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     app.worker_main(["worker", "--pool=prefork", "--concurrency=2", *quiet])

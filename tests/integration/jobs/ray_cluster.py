@@ -55,6 +55,10 @@ def train(config):
         "split_stream": flat(prepared(Stream(4), shard=True)),
         "whole": flat(prepare_data_loader(negated, add_dist_sampler=False)),
         "devices": [batch.device for batch in prepared(range(4), collate_fn=jobs.Placed)],
+        "overlap": [
+            prepare_data_loader(negated, auto_transfer=on)._spec().options.overlap_copies
+            for on in (True, False)
+        ],
         "without_helper": flat(ray.train.torch.prepare_data_loader(negated)),
         "forks": len(jobs.forks) - forks,
     }

@@ -1,0 +1,25 @@
+"""Runs other libraries' loaders as they are, and then patched with forking made to fail."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import aioloader
+from tests.isolation.tools import seed_all
+
+
+@contextlib.contextmanager
+def patched(**options):
+    with aioloader.patch(**options), mock.patch("os.fork", side_effect=OSError("no forking")):
+        yield
+
+
+def both(read, **options):
+    """What `read` gives patched, and what it gives without."""
+    results = []
+    for context in (patched(**options), contextlib.nullcontext()):
+        with context:
+            seed_all(0)
+            results.append(read())
+        gc.collect()  # ends the workers of a loader that is in a cycle
+    return results
