@@ -20,7 +20,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 import aioloader
 from aioloader import AioLoader, Budget
 from tests.isolation.tools import draws, forks, global_states, seed_all
-from tests.support import AsyncNumbers, Numbers, flat, plain
+from tests.support import AsyncNumbers, Numbers, flat, loader_threads, plain, wait_until
 
 pytestmark = forks
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -137,6 +137,20 @@ def test_a_loader_stays_as_it_was_and_can_be_collected():
         del simple
         gc.collect()
         assert gone() is None
+
+
+def test_persistent_workers_end_with_a_loader_whose_method_they_call():
+    class Bound(DataLoader):
+        def __init__(self):
+            super().__init__(range(4), 2, collate_fn=self.add, **PERSISTENT)
+
+        def add(self, samples):
+            return sum(samples) * self.batch_size
+
+    with aioloader.patch():
+        assert list(iter(Bound())) == [2, 10]
+        gc.collect()
+        wait_until(lambda: not loader_threads())
 
 
 def test_a_subclass_that_wraps_the_iterator_still_does():

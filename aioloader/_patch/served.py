@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from types import MethodType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -56,6 +57,8 @@ def twin_of(
     elif feed is not None:
         implied["sampler"] = feed
     try:
+        if options.get("persistent_workers", loader.persistent_workers):
+            implied |= _weakly_bound(loader)
         if _reads_as_the_trainer(loader, options):
             implied["isolate_rng"] = False
         return AioLoader(**_conversion.arguments_of(loader, implied | options, AioLoader))
@@ -68,6 +71,16 @@ def twin_of(
             f"{type(loader.dataset).__name__}"
         )
         raise
+
+
+def _weakly_bound(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Workers that hold the loader's own methods would keep it, and so themselves, alive."""
+    functions = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn")}
+    return {
+        name: MethodType(function.__func__, weakref.proxy(loader))
+        for name, function in functions.items()
+        if isinstance(function, MethodType) and function.__self__ is loader
+    }
 
 
 def _reads_as_the_trainer(loader: DataLoader[Any], options: dict[str, Any]) -> bool:
@@ -84,6 +97,8 @@ class PatchedIterator(_BaseDataLoaderIter):
 
     def __init__(self, loader: DataLoader[Any], history: _History) -> None:
         options = history.options
+        # Without a cycle, dropping a loader ends its persistent workers at once.
+        self._loader = loader if _weakly_bound(loader) else None
         self._feed = None
         if not (isinstance(loader.dataset, IterableDataset) or resamples(options)):
             self._feed = Feed(loader, paced=_PACING.isdisjoint(options))

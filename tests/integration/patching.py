@@ -1,7 +1,6 @@
 """Runs other libraries' loaders as they are, and then patched with forking made to fail."""
 
 import contextlib
-import gc
 from unittest import mock
 
 import aioloader
@@ -21,5 +20,4 @@ def both(read, **options):
         with context:
             seed_all(0)
             results.append(read())
-        gc.collect()  # ends the workers of a loader that is in a cycle
     return results

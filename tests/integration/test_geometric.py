@@ -29,6 +29,9 @@ class Successors(BaseSampler):
         rows = torch.arange(count)
         return SamplerOutput(nodes, rows, rows + count, seeds.node, metadata=(seeds.input_id, None))
 
+    def sample_from_edges(self, seeds, neg_sampling=None):
+        raise NotImplementedError
+
     @property
     def edge_permutation(self):
         return None
@@ -60,6 +63,7 @@ def test_batches_are_the_same_over_epochs(name, persistent):
         loader = LOADERS[name](shuffle=True, num_workers=2, persistent_workers=persistent)
         batches = [batch for _ in range(2) for batch in loader]
         assert len(batches) == 6
+        loader._iterator = None  # left to the collector, each worker process takes 5 s to end
         return [(type(batch).__name__, plain(batch.to_dict())) for batch in batches]
 
     ours, stock = both(read)
