@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import sys
 import threading
 
 import pytest
@@ -185,6 +186,11 @@ def test_all_threads_have_the_consumers_device_which_stays_as_it_is(fake):
         assert list(loader) == [2, 2]
     assert list(AioLoader(range(1), num_workers=0, device="cuda:3")) == [("cuda:3", 0)]
     assert index() == 2
+
+
+def test_workers_may_pin_with_every_cuda_build_of_torch_for_linux():
+    linked = sys.platform == "linux" and bool(torch.version.cuda or torch.version.hip)
+    assert _devices.Backend().pins_on_any_thread(DEVICE) == linked
 
 
 class Slotted:

@@ -103,10 +103,10 @@ def test_batches_and_the_trainers_draws_are_dataloaders(order, settings):
 
 
 @pytest.mark.parametrize("settings", [{}, PERSISTENT])
-def test_another_worker_count_keeps_the_order(settings):
+def test_other_workers_keep_the_order(settings):
     expected = train(make("shuffle", **settings))
-    for workers in (None, 3):
-        with aioloader.patch(num_workers=workers):
+    for options in ({"num_workers": None}, {"num_workers": 0}, {**PERSISTENT, "num_workers": 3}):
+        with aioloader.patch(**options):
             assert train(make("shuffle", **settings)) == expected
 
 

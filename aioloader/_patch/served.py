@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -14,6 +15,7 @@ from aioloader._iterators import Iterator
 from aioloader._loader import AioLoader
 from aioloader._patch.feed import Feed
 from aioloader._plan.epochs import Epochs
+from aioloader._plan.libraries import is_pipe
 from aioloader._shape import shape_of
 from aioloader._tuning.load import Learnt
 
@@ -104,10 +106,10 @@ class PatchedIterator(_BaseDataLoaderIter):
             self._feed = Feed(loader, paced=_PACING.isdisjoint(options))
         self._twin = twin_of(loader, options, self._feed)
         self._twin._follow(history.epochs, history.learnt)
+        self._epochs = history.epochs
         self._dataset, self._index_sampler = loader.dataset, loader._index_sampler
         self._num_workers = loader.num_workers
         self._batches: Iterator | None = None
-        history.epochs.forget_workers()
         if self._feed is not None:
             self._feed.open()
         self._reset(loader, first_iter=True)
@@ -122,12 +124,23 @@ class PatchedIterator(_BaseDataLoaderIter):
             self._batches.close()
         self._num_yielded = 0
         self._twin._IterableDataset_len_called = loader._IterableDataset_len_called
-        self._batches = iter(self._twin)
+        self._batches = self._begin(draws=first_iter or not loader.persistent_workers)
         if self._feed is not None and (self._num_workers or not first_iter):
             self._feed.open()
             self._feed.fill()
         if self._num_workers:
             self._batches._start()
+
+    def _begin(self, draws: bool) -> Iterator:
+        """`draws`: DataLoader would draw a base seed now. Options must not change that."""
+        if draws:
+            self._epochs.forget_workers()
+        if draws or self.persists or is_pipe(self._dataset):
+            return iter(self._twin)
+        generator = self._twin.generator or torch.default_generator
+        state, batches = generator.get_state(), iter(self._twin)
+        generator.set_state(state)
+        return batches
 
     def __next__(self) -> Any:
         assert self._batches is not None

@@ -46,11 +46,11 @@ def test_task_reads_what_a_local_loader_reads(client, task):
 
 @forks
 def test_a_third_party_dataloader_works_in_patched_workers(client):
-    client.run(lambda: setattr(jobs, "patch", aioloader.patch()))
+    client.run(aioloader.patch)
     try:
         assert client.submit(jobs.read_third_party).result() == jobs.read_third_party()
     finally:
-        client.run(lambda: jobs.patch.undo())
+        client.run(lambda: aioloader._patch.switch._active[0].undo())
 
 
 @pytest.mark.parametrize("how", ["thread", "task", "to_thread"])

@@ -56,7 +56,12 @@ def test_workers_keep_the_order_augment_afresh_and_leave_the_cache_alone(kind, p
         samples = [s for _ in range(4) for batch in loader for s in decollate_batch(batch)]
         assert len({str(sample["image"].tolist()) for sample in samples}) > 16
         return [
-            (s["number"], s["image"].sum().item(), type(s["image"]), len(s["image"].applied_operations))
+            (
+                s["number"],
+                s["image"].sum().item(),
+                type(s["image"]),
+                len(s["image"].applied_operations),
+            )
             for s in samples
         ]
 

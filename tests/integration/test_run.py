@@ -31,7 +31,9 @@ def python(folder, *arguments, forks=True):
     )
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("lightning", 2), ("accelerate", 1), ("transformers", 1)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("lightning", 2), ("accelerate", 1), ("transformers", 1)]
+)
 def test_an_unmodified_script_trains_to_the_same_weights_without_a_fork(tmp_path, name, ranks):
     def results(folder, *launcher):
         done = python(folder, *launcher, PROGRAMS / f"with_{name}.py", forks=not launcher)

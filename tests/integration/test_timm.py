@@ -8,7 +8,8 @@ from tests.integration.patching import both
 from tests.isolation.tools import forks
 from tests.support import plain
 
-pytestmark = forks
+# timm's reader leaves each file for the collector to close.
+pytestmark = [forks, pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")]
 CLASSES = 12
 
 
@@ -41,7 +42,9 @@ def test_evaluation_and_training_without_workers_give_the_same_bytes(make, setti
 @pytest.mark.parametrize("multi_epochs", [False, True])
 def test_training_keeps_its_order_and_the_trainers_draws(make, multi_epochs):
     def read():
-        loader = make(is_training=True, auto_augment="rand-m9", use_multi_epochs_loader=multi_epochs)
+        loader = make(
+            is_training=True, auto_augment="rand-m9", use_multi_epochs_loader=multi_epochs
+        )
         steps = [(x, y, torch.rand(())) for _ in range(3) for x, y in loader]
         distinct = len({image.numpy().tobytes() for x, _, _ in steps for image in x})
         return plain([(x.shape, y, draw) for x, y, draw in steps]), distinct

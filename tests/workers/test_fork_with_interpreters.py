@@ -10,7 +10,8 @@ def test_a_fork_in_the_middle_of_a_pass_leaves_parent_and_child_working(tmp_path
         import os
         from aioloader import AioLoader
 
-        loader = AioLoader(range(-40, 0), None, transform=abs, executor="interpreter", num_workers=1)
+        settings = {"transform": abs, "executor": "interpreter", "num_workers": 1}
+        loader = AioLoader(range(-40, 0), None, **settings)
         batches = iter(loader)
         first = next(batches)
         if os.fork() == 0:
