@@ -104,7 +104,7 @@ def read_slowly(loader):
 
 
 def test_the_next_copy_is_queued_before_the_step_and_after_the_last_one(fake):
-    batches = read_slowly(AioLoader(range(9), device="cuda", num_workers=2))
+    batches = read_slowly(AioLoader(range(9), device="cuda", num_workers=1, prefetch_factor=3))
     for _ in range(3):
         next(batches)
     fake.calls.clear()
@@ -162,7 +162,7 @@ def test_an_adapter_can_switch_the_copy_stream_off(fake):
 
 
 def test_a_failed_copy_keeps_its_place(fake):
-    loader = AioLoader([0, 1, -1, 3], device="cuda")
+    loader = AioLoader([0, 1, -1, 3], device="cuda", num_workers=2)
     batches = iter(loader)
     next(batches)
     wait_until(lambda: loader.stats().buffered_batches == 3)

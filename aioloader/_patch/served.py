@@ -109,6 +109,7 @@ class PatchedIterator(_BaseDataLoaderIter):
         self._epochs = history.epochs
         self._dataset, self._index_sampler = loader.dataset, loader._index_sampler
         self._num_workers = loader.num_workers
+        self._sized: Any = self._twin if resamples(options) else self._index_sampler
         self._batches: Iterator | None = None
         if self._feed is not None:
             self._feed.open()
@@ -151,7 +152,7 @@ class PatchedIterator(_BaseDataLoaderIter):
         return batch
 
     def __len__(self) -> int:
-        return len(self._twin)
+        return len(self._sized)
 
     def _shutdown_workers(self) -> None:
         self._twin.close()

@@ -15,9 +15,8 @@ def patched(**options):
 
 def both(read, **options):
     """What `read` gives patched, and what it gives without."""
-    results = []
-    for context in (patched(**options), contextlib.nullcontext()):
-        with context:
-            seed_all(0)
-            results.append(read())
-    return results
+    seed_all(0)
+    stock = read()
+    with patched(**options):
+        seed_all(0)
+        return read(), stock
