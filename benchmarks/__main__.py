@@ -18,10 +18,19 @@ from .contenders import CONTENDERS, preload
 from .contest import Contest
 from .fixtures import Fixtures
 from .results import OURS, Result
-from .rows import ROWS, Row
+from .rows import GROUPS, ROWS, Row
 from .workloads import WORKLOADS
 
-_PACKAGES = ("torchvision", "spdl", "torchdata", "grain", "aiohttp", "uvloop")
+_PACKAGES = (
+    "torchvision",
+    "pillow",
+    "simplejpeg",
+    "spdl",
+    "torchdata",
+    "grain",
+    "aiohttp",
+    "uvloop",
+)
 
 
 def parse() -> argparse.Namespace:
@@ -29,7 +38,8 @@ def parse() -> argparse.Namespace:
     rows = [row.name for row in ROWS]
     contenders = {name.lower(): name for name in CONTENDERS}
     add = parser.add_argument
-    add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=", ".join(rows))
+    names = [*GROUPS, *rows]
+    add("--only", nargs="+", choices=names, default=rows, metavar="ROW", help=", ".join(names))
     add(
         "--contenders",
         nargs="+",
@@ -39,14 +49,15 @@ def parse() -> argparse.Namespace:
         metavar="NAME",
         help=", ".join(CONTENDERS),
     )
-    add("--rounds", type=int, default=3, help="final rounds, of which the median counts (3)")
-    add("--seconds", type=float, default=3, help="length of the fastest contender's run (3)")
+    add("--rounds", type=int, help="paired rounds, of whose ratios the median counts (3 to 7)")
+    add("--seconds", type=float, help="length of a contender's turn in a round (0.7 to 2.5)")
     add("--python314", metavar="PATH", help="Python 3.14, for the sub-interpreter row")
     add("--python314t", metavar="PATH", help="free-threaded Python 3.14, for its rows")
     add("--write", action="store_true", help="update the table and the chart in docs/")
     add("--reply-to", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.rounds < 1 or args.seconds <= 0:
+    args.only = [row for name in args.only for row in GROUPS.get(name, [name])]
+    if any(value is not None and value <= 0 for value in (args.rounds, args.seconds)):
         parser.error("--rounds and --seconds must be positive")
     if args.write and set(args.contenders) != set(CONTENDERS):
         parser.error("--write needs every contender: the table compares with the best of them")
@@ -54,18 +65,17 @@ def parse() -> argparse.Namespace:
 
 
 def run_here(rows: list[Row], args: argparse.Namespace, fixtures: Fixtures) -> dict[str, Result]:
-    for contender in args.contenders:
-        preload(contender)  # An import can turn the GIL back on, so these come before the check.
     results = {}
-    for (workload, python), group in groupby(rows, lambda row: (row.workload, row.python)):
-        sharing = list(group)
+    for (name, python), group in groupby(rows, lambda row: (row.workload, row.python)):
+        sharing, workload = list(group), WORKLOADS[name](fixtures)
+        rounds, seconds = args.rounds or workload.schedule[0], args.seconds or workload.schedule[1]
+        contest = Contest(workload, sharing, args.contenders, rounds, seconds)
+        for contender in contest.entrants():
+            preload(contender)  # An import can turn the GIL back on, so it comes before the check.
         if python not in (None, this_python()):
             note = f"not run (needs Python {python}, was given {this_python()})"
             results |= {row.name: Result(notes=[note]) for row in sharing}
             continue
-        contest = Contest(
-            WORKLOADS[workload](fixtures), sharing, args.contenders, args.rounds, args.seconds
-        )
         results |= contest.run(publish.environment(*_PACKAGES))
     return results
 
@@ -79,7 +89,7 @@ def run_there(
         reply = fixtures.folder / f"{flag}.json"
         command = [
             *(executable, "-m", "benchmarks", f"--reply-to={reply}"),
-            *(f"--rounds={args.rounds}", f"--seconds={args.seconds}"),
+            *(f"--{name}={value}" for name in ("rounds", "seconds") if (value := vars(args)[name])),
             *("--contenders", *args.contenders, "--only", *(row.name for row in rows)),
         ]
         try:

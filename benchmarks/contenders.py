@@ -22,9 +22,8 @@ from .measure import Job
 def aioloader(job: Job, **options: Any) -> Iterator[Any]:
     from aioloader import AioLoader
 
-    loader = AioLoader(
-        job.dataset, batch_size=job.batch_size, shuffle=True, transform=job.transform, **options
-    )
+    options |= {"collate_fn": job.collate, "transform": job.transform}
+    loader = AioLoader(job.dataset, batch_size=job.batch_size, shuffle=True, **options)
     for _ in range(job.epochs):
         yield from loader
 
@@ -34,6 +33,7 @@ def dataloader(job: Job, num_workers: int, **options: Any) -> Iterator[Any]:
         # Python 3.14 no longer forks by default, and each worker would import torch again.
         options |= {"multiprocessing_context": "fork", "persistent_workers": True}
         warnings.filterwarnings("ignore", "This DataLoader will create")
+    options["collate_fn"] = job.collate
     loader = DataLoader(
         job.blocking, batch_size=job.batch_size, shuffle=True, num_workers=num_workers, **options
     )

@@ -58,10 +58,11 @@ class Fixtures(ExitStack):
         in_child(partial(_write_jpeg, _PHOTOGRAPHS[0], (THUMBNAIL, THUMBNAIL), path))
         return self.enter_context(store.serve(path))
 
-    @cached_property
-    def jpegs(self) -> Path:
-        in_child(partial(_write_jpegs, self.folder / "jpegs"))
-        return self.folder / "jpegs"
+    def jpegs(self, size: tuple[int, int] = (500, 375)) -> Path:
+        root = self.folder / "jpegs-{}x{}".format(*size)
+        if not root.exists():
+            in_child(partial(_write_jpegs, root, size))
+        return root
 
     @cached_property
     def turns(self) -> int:
@@ -85,11 +86,11 @@ def _calibrate(work: Callable[[int], object], trial: int, seconds: float) -> int
     return round(trial * seconds / taken)
 
 
-def _write_jpegs(root: Path) -> None:
+def _write_jpegs(root: Path, size: tuple[int, int]) -> None:
     for name in _PHOTOGRAPHS:
         folder = root / Path(name).stem
         folder.mkdir(parents=True)
-        _write_jpeg(name, (500, 375), folder / "photograph.jpg")
+        _write_jpeg(name, size, folder / "photograph.jpg")
 
 
 def _write_jpeg(name: str, size: tuple[int, int], path: Path) -> None:

@@ -10,10 +10,11 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import psutil
 
@@ -25,7 +26,14 @@ class ChildFailed(Exception):
 
 
 def in_child(function: Callable[[], T], timeout: float = 120) -> T:
-    """Return `function()` from a fresh child, then kill the child and all that it started."""
+    """Return `function()` from a fresh child."""
+    with child(function, timeout) as call:
+        return call()
+
+
+@contextmanager
+def child(function: Callable[[], T], timeout: float) -> Iterator[Callable[[], T]]:
+    """Give a way to call `function` in one child, then kill the child and all that it started."""
     gc.freeze()  # Otherwise the child's first full collection copies the parent's whole heap.
     ours, theirs = multiprocessing.Pipe()
     pid = os.fork()
@@ -35,14 +43,20 @@ def in_child(function: Callable[[], T], timeout: float = 120) -> T:
     os.setpgid(pid, pid)
     theirs.close()
     try:
-        if not ours.poll(timeout):
-            raise ChildFailed(f"no result in {timeout:.0f} s")
-        succeeded, value = ours.recv()
-    except EOFError:
-        raise ChildFailed("the process died") from None
+        yield partial(_ask, ours, timeout)
     finally:
         _end_group(pid)
         ours.close()
+
+
+def _ask(child: Connection, timeout: float) -> Any:
+    try:
+        child.send(None)
+        if not child.poll(timeout):
+            raise ChildFailed(f"no result in {timeout:.0f} s")
+        succeeded, value = child.recv()
+    except (EOFError, ConnectionError):
+        raise ChildFailed("the process died") from None
     if not succeeded:
         raise ChildFailed(value)
     return value
@@ -52,12 +66,13 @@ def _answer(function: Callable[[], object], parent: Connection) -> NoReturn:
     try:
         os.setpgid(0, 0)
         _own_memory()
-        try:
-            parent.send((True, function()))
-        except Exception as error:
-            traceback.print_exc()
-            parent.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))
-        parent.poll(None)  # Stay until killed, so that the parent can still find our workers.
+        while True:  # until killed, so that the parent can still find our workers
+            parent.recv()
+            try:
+                parent.send((True, function()))
+            except Exception as error:
+                traceback.print_exc()
+                parent.send((False, f"{type(error).__name__}: {error}".splitlines()[0]))
     finally:
         os._exit(1)
 

@@ -1,16 +1,19 @@
-"""One timed run of one loader."""
+"""Timed runs of one loader."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 
 from .datasets import Transformed
-from .isolate import in_child
+from .isolate import child, in_child
 from .workloads import Workload
 
 # Finalising a run would wait for its workers, and complain of open clients. The child is killed.
@@ -35,6 +38,7 @@ class Job:
     transform: Callable[[Any], Any] | None
     batch_size: int
     epochs: int
+    collate: Callable[[list[Any]], Any] | None = None
 
 
 Batches = Callable[[Job], Iterator[Any]]
@@ -45,6 +49,36 @@ def rate(workload: Workload, batches: Batches, samples: float, limit: float) -> 
     return in_child(partial(_run, workload, batches, samples, limit), timeout=limit + 30)
 
 
+@contextmanager
+def epochs(workload: Workload, batches: Batches, samples: float) -> Iterator[Callable[[], float]]:
+    """Each call gives the rate over another epoch of one loader. The first two are not timed."""
+    # A DataLoader worker that had a batch fewer than the others would stand idle at the end.
+    even = 2 * len(os.sched_getaffinity(0)) * workload.batch_size
+    length = math.ceil(min(samples, workload.longest_epoch) / even) * even
+    rates = islice(_epoch_rates(workload, batches, length), 2, None)
+    with child(partial(next, rates), timeout=60) as next_rate:
+        yield next_rate
+
+
+def _epoch_rates(workload: Workload, batches: Batches, length: int) -> Iterator[float]:
+    job = replace(_job(replace(workload, longest_epoch=length), length), epochs=2**31)
+    torch.manual_seed(0)
+    endless = batches(job)
+    while True:
+        start = time.perf_counter()
+        for batch in islice(endless, length // job.batch_size):
+            _consume(batch, workload)
+        yield length / (time.perf_counter() - start)
+
+
+def _consume(batch: Any, workload: Workload) -> None:
+    _, labels = batch.values() if isinstance(batch, dict) else batch
+    if len(labels) != workload.batch_size:
+        raise AssertionError(f"a batch of {len(labels)} samples, not {workload.batch_size}")
+    if workload.step:
+        workload.step()
+
+
 def _job(workload: Workload, samples: float) -> Job:
     epochs = math.ceil(samples / workload.longest_epoch)
     length = math.ceil(samples / epochs / workload.batch_size) * workload.batch_size
@@ -52,7 +86,7 @@ def _job(workload: Workload, samples: float) -> Job:
     blocking = workload.blocking(length) if workload.blocking else dataset
     if workload.transform:
         blocking = Transformed(blocking, workload.transform)
-    return Job(dataset, blocking, workload.transform, workload.batch_size, epochs)
+    return Job(dataset, blocking, workload.transform, workload.batch_size, epochs, workload.collate)
 
 
 def _run(workload: Workload, batches: Batches, samples: float, limit: float) -> float:
@@ -61,11 +95,7 @@ def _run(workload: Workload, batches: Batches, samples: float, limit: float) -> 
     delivered, so_far = 0, 0.0
     start = time.perf_counter()
     for batch in kept(batches(job)):
-        data, labels = batch.values() if isinstance(batch, dict) else batch
-        if not len(data) == len(labels) == job.batch_size:
-            raise AssertionError(f"a batch of {len(data)} samples, not {job.batch_size}")
-        if workload.step:
-            workload.step()
+        _consume(batch, workload)
         delivered += job.batch_size
         elapsed = time.perf_counter() - start
         if elapsed > limit:

@@ -27,8 +27,9 @@ def render(results: dict[str, Result]) -> str:
     return "\n\n".join(
         [
             table(_HEADER, (_line(row, results[row.name]) for row in rows)),
-            "Samples a second, in order, start-up included. The ratio is aioloader's rate over the "
-            "best peer's, DataLoader included. A bare client neither orders nor collates.",
+            "Median samples a second. The ratio is aioloader's rate over the best peer's, "
+            "DataLoader included: the median of the rounds, then their range. A bare client "
+            "neither orders nor collates.",
             "\n".join(f"- {', '.join(names)}: {note}." for note, names in notes.items()),
         ]
     )
@@ -36,15 +37,16 @@ def render(results: dict[str, Result]) -> str:
 
 def _line(row: Row, result: Result) -> list[str]:
     figures = result.figures
-    ratio = result.ratio(BEST)
+    ratio, ratios = result.ratio(BEST), result.ratios(BEST)
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
     references = (role for role in (BARE, SERIAL, THREADS) if role in figures)
     return [
         row.name,
         _cell(figures.get(OURS)),
-        _cell(figures.get(DATALOADER)),
-        _cell(figures.get(PEER), named=True),
+        _cell(result.best(DATALOADER)),
+        _cell(figures[PEER], named=True) if PEER in figures else "",
         "; ".join(_cell(figures[role], named=True) for role in references),
-        "" if ratio is None else f"{ratio:.2f}",
+        "" if ratio is None else f"{ratio:.2f}{spread}",
         "<br>".join(_ratio(result, reference) for reference in row.references),
     ]
 

@@ -1,20 +1,28 @@
 """What a row measured, and the ratios that follow."""
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .rows import BEST, DATALOADER
+from .rows import BEST, DATALOADER, SERIAL
 
 OURS = "aioloader"
 PEER = "peer"
 """The fastest of the peers other than DataLoader."""
+
+_ROLES = {BEST: (DATALOADER, SERIAL, PEER), DATALOADER: (DATALOADER, SERIAL)}
 
 
 @dataclass(frozen=True)
 class Figure:
     contender: str
     setting: dict[str, Any]
-    rate: float
+    rates: list[float]
+    """One for each round."""
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,21 @@ class Result:
         figures = {role: Figure(**figure) for role, figure in data["figures"].items()}
         return cls(figures, data["notes"], data["environment"])
 
+    def best(self, reference: str) -> Figure | None:
+        roles = _ROLES.get(reference, (reference,))
+        figures = [self.figures[role] for role in roles if role in self.figures]
+        return max(figures, key=lambda figure: figure.rate, default=None)
+
+    def ratios(self, reference: str) -> list[float]:
+        """aioloader's rate over the reference's, round by round."""
+        ours, theirs = self.figures.get(OURS), self.best(reference)
+        if ours is None or theirs is None:
+            return []
+        return [one / other for one, other in zip(ours.rates, theirs.rates, strict=True)]
+
     def ratio(self, reference: str) -> float | None:
-        roles = (DATALOADER, PEER) if reference == BEST else (reference,)
-        rates = [self.figures[role].rate for role in roles if role in self.figures]
-        return self.figures[OURS].rate / max(rates) if rates and OURS in self.figures else None
+        ratios = self.ratios(reference)
+        return statistics.median(ratios) if ratios else None
 
 
 def describe(setting: dict[str, Any]) -> str:

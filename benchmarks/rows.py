@@ -22,7 +22,15 @@ class Row:
     """The interpreter that it needs, if not the one that was started."""
 
 
+_EVERYDAY = ("cifar", "windows", "frame", "numpy", "audio", "text", "graphs")
+_FAST = ("fast-500x375", "fast-1600x1200", "fast-cifar")
+
+GROUPS = {"everyday": _EVERYDAY, "fast": _FAST}
+"""Names that `--only` takes for several rows."""
+
 ROWS = (
+    *(Row(name, name, (SERIAL,)) for name in _EVERYDAY),
+    *(Row(name, name) for name in _FAST),
     Row("async", "async", (BARE, DATALOADER)),
     Row("blocking", "blocking", (BARE, DATALOADER)),
     Row("tail", "tail", options={"hedge": True}),
@@ -35,6 +43,8 @@ ROWS = (
     Row("train-jpeg", "train-jpeg"),
     Row("train-blocking", "train-blocking"),
     Row("train-python", "train-python", (SERIAL,)),
+    Row("windows-3.14t", "windows", (SERIAL,), python="3.14t"),
+    Row("numpy-3.14t", "numpy", (SERIAL,), python="3.14t"),
     Row("python-3.14t", "python", python="3.14t"),
     Row("train-python-3.14t", "train-python", python="3.14t"),
     Row("interpreters-3.14", "python-transform", (THREADS,), {"executor": "interpreter"}, "3.14"),

@@ -1,12 +1,10 @@
 """The settings that each peer tries. They bracket its best, and are few enough to sweep fast."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     contender: str
     setting: dict[str, Any]
     trial: float = 1
@@ -20,6 +18,8 @@ def candidates(kind: str, training: bool) -> list[Entry]:
         return _paced_blocking()
     if kind in ("async", "blocking", "tail"):
         return {"async": _async, "blocking": _blocking, "tail": _tail}[kind]()
+    if kind == "everyday":
+        return _each("DataLoader", 0.6, "num_workers", 0, cores, 2 * cores)
     if kind == "cpu":
         return _cpu(cores, trial=0.35)
     return _cheap(cores, trial=0.25 if kind == "large" else 0.15)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from . import datasets
+from . import datasets, everyday
 from .fixtures import Fixtures
 from .spin import spin
 
@@ -17,12 +17,25 @@ class Workload:
     dataset: Callable[[int], Any]
     """Builds the dataset at a given length."""
     blocking: Callable[[int], Any] | None = None
-    """Where `dataset` is async, its twin for the loaders that cannot await."""
+    """What the peers read instead, where `dataset` is async or uses `vision.fast`."""
     transform: Callable[[Any], Any] | None = None
     step: Callable[[], None] | None = None
     batch_size: int = 32
     longest_epoch: int = 2**16
     """A run of more samples than this is split into epochs."""
+    collate: Callable[[list[Any]], Any] | None = None
+
+    @property
+    def steady(self) -> bool:
+        """Whether a round is a later epoch of one loader, and not a fresh process's first."""
+        return self.kind == "everyday"
+
+    @property
+    def schedule(self) -> tuple[int, float]:
+        """How many rounds, of how many seconds. A slow store needs longer to get going."""
+        if self.steady:
+            return 7, 0.7
+        return {"async": (5, 1.5), "blocking": (5, 1.5), "tail": (3, 2.5)}.get(self.kind, (7, 1.0))
 
 
 def _store(fixtures: Fixtures, kind: str) -> Workload:
@@ -36,6 +49,20 @@ def _in_memory(dataset: Callable[[int], Any]) -> Workload:
     return Workload("cheap", dataset, batch_size=256, longest_epoch=2**18)
 
 
+def _everyday(dataset: Callable[[int], Any], **options: Any) -> Workload:
+    return Workload("everyday", dataset, **{"batch_size": 128, **options})
+
+
+def _fast(stock: Callable[[int], Any], **options: Any) -> Workload:
+    from aioloader.vision import fast
+
+    return _everyday(lambda length: fast(stock(length)), blocking=stock, **options)
+
+
+def _fast_folder(fixtures: Fixtures, size: tuple[int, int]) -> Workload:
+    return _fast(datasets.image_folder(fixtures.jpegs(size)), batch_size=32)
+
+
 def _training(name: str, fixtures: Fixtures) -> Workload:
     return replace(WORKLOADS[name](fixtures), step=fixtures.step)
 
@@ -44,7 +71,7 @@ WORKLOADS: dict[str, Callable[[Fixtures], Workload]] = {
     "async": partial(_store, kind="async"),
     "blocking": partial(_store, kind="blocking"),
     "tail": partial(_store, kind="tail"),
-    "jpeg": lambda fixtures: Workload("cpu", datasets.image_folder(fixtures.jpegs)),
+    "jpeg": lambda fixtures: Workload("cpu", datasets.image_folder(fixtures.jpegs())),
     "tiny": lambda fixtures: _in_memory(datasets.tiny),
     "rows": lambda fixtures: _in_memory(datasets.rows),
     "large": lambda fixtures: Workload("large", datasets.Large),
@@ -55,4 +82,14 @@ WORKLOADS: dict[str, Callable[[Fixtures], Workload]] = {
     "train-jpeg": partial(_training, "jpeg"),
     "train-blocking": partial(_training, "blocking"),
     "train-python": partial(_training, "python"),
+    "cifar": lambda fixtures: _everyday(everyday.cifar()),
+    "windows": lambda fixtures: _everyday(everyday.Windows),
+    "frame": lambda fixtures: _everyday(everyday.frame()),
+    "numpy": lambda fixtures: _everyday(everyday.Jittered),
+    "audio": lambda fixtures: _everyday(everyday.Audio),
+    "text": lambda fixtures: _everyday(everyday.Text, collate=everyday.pad),
+    "graphs": lambda fixtures: _everyday(everyday.Graphs, collate=everyday.join),
+    "fast-500x375": partial(_fast_folder, size=(500, 375)),
+    "fast-1600x1200": partial(_fast_folder, size=(1600, 1200)),
+    "fast-cifar": lambda fixtures: _fast(everyday.cifar()),
 }
