@@ -33,6 +33,12 @@ class Buffers:
         weakref.finalize(lease, self._take_back, raw).atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape).detach()
 
+    def batch(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """An empty tensor, which is reused only if it is large."""
+        if math.prod(shape) * dtype.itemsize >= LARGE_BYTES:
+            return self.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
     def _reuse(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._spare)):
             try:

@@ -4,7 +4,7 @@ import array
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -43,6 +43,17 @@ def is_default(collate_fn: Any) -> bool:
     )
 
 
+class Gatherable:
+    """A dataset that may be able to make a whole batch at once, running none of the user's code."""
+
+    def can_gather(self) -> bool:
+        raise NotImplementedError
+
+    def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> list[Any]:
+        """What `default_collate` makes of the samples. Each step of `scopes` begins one's draws."""
+        raise NotImplementedError
+
+
 class CollateStep(Step):
     """Makes a block's samples into a batch, and sends it to its device."""
 
@@ -57,6 +68,7 @@ class CollateStep(Step):
         self._sends = self.placement.active
         self._lookahead, self._batching = lookahead, batching
         self._key, self._routed = derive(key, "collate"), options.isolate_rng
+        self._fetch_key = derive(key, "fetch")
         default = batching and is_default(options.collate_fn)
         self._collator = Collator(self.buffers) if default else None
 
@@ -67,6 +79,25 @@ class CollateStep(Step):
         if self._collator is not None:
             return self.finish(self._collator(samples, block.scratch.get("rows")))
         return self.finish(worker.state.collate(samples if self._batching else samples[0]))
+
+    def gather(self, dataset: Any, block: Block, ints: bool) -> Outcome:
+        """Fetch and collate in one. Raises unless the indices are `ints`, or turn out to be."""
+        indices = block.indices
+        while is_plain_subset(dataset):
+            indices = [dataset.indices[index] for index in indices]
+            dataset, ints = dataset.dataset, False
+        if not indices or not (ints or set(map(type, indices)) <= {int, np.int64, np.int32}):
+            raise TypeError("not a list of ints")
+        if isinstance(dataset, Gatherable):
+            return self.finish(dataset.gather(indices, self._scopes(block), self.buffers))
+        return self.finish(_select(dataset.tensors, indices, self.buffers))
+
+    def _scopes(self, block: Block) -> Iterator[None]:
+        """Give each sample in turn the draws that its own fetch would have."""
+        RNG_CONTEXT.set(context := RngContext(self._fetch_key, 0, self._routed))
+        for context.position in block.positions:
+            context.made = None
+            yield
 
     def finish(self, batch: Any) -> Outcome:
         size = size_of(batch)
@@ -156,9 +187,11 @@ def _numbers(kind: type, dtype: type, column: Sequence[Any], **rest: Any) -> Any
 
 
 def can_gather(dataset: Any) -> bool:
-    """Whether `gather` gives what fetching each sample and collating would."""
+    """Whether `CollateStep.gather` gives what fetching each sample and collating would."""
     while is_plain_subset(dataset):
         dataset = dataset.dataset
+    if isinstance(dataset, Gatherable):
+        return dataset.can_gather()
     return (
         type(dataset) is TensorDataset
         and bool(dataset.tensors)
@@ -166,16 +199,11 @@ def can_gather(dataset: Any) -> bool:
     )
 
 
-def gather(dataset: Any, indices: list[Any], buffers: Buffers, ints: bool) -> list[torch.Tensor]:
-    """Index each tensor once for the whole batch. Raises unless the indices are `ints`."""
-    while is_plain_subset(dataset):
-        indices = [dataset.indices[index] for index in indices]
-        dataset, ints = dataset.dataset, False
-    if not indices or not (ints or set(map(type, indices)) <= {int, np.int64, np.int32}):
-        raise TypeError("not a list of ints")
+def _select(tensors: Sequence[torch.Tensor], indices: list[int], buffers: Buffers) -> list[Any]:
+    """Index each tensor once for the whole batch."""
     index = torch.frombuffer(array.array("q", indices), dtype=torch.int64)
     columns = []
-    for tensor in dataset.tensors:
+    for tensor in tensors:
         out = None
         if tensor.nbytes * len(indices) >= LARGE_BYTES * tensor.shape[0]:
             out = buffers.empty((len(indices), *tensor.shape[1:]), tensor.dtype)

@@ -1,10 +1,20 @@
 """What `stats()` suggests for each bottleneck, in settings that this loader would accept."""
 
 import sys
+from typing import Any
+
+from torch.utils.data import Dataset
 
 from aioloader._build.spec import Spec
+from aioloader._isolation.parts import parts_of
+from aioloader._isolation.roles import package_of
+from aioloader._shape import leaves_of
 from aioloader._stages.chain import Function, Ordered
 from aioloader._stats.meters import Advice, StageInfo
+
+_CONVERSIONS = {"ToTensor", "PILToTensor", "ToImage"}
+_GEOMETRY = {"RandomResizedCrop", "Resize", "RandomCrop", "CenterCrop"}
+_FAST = "aioloader.vision.fast({}) runs these torchvision steps faster, with the same crops."
 
 
 def advice_for(spec: Spec, serial: bool, ordered_readers: bool) -> Advice:
@@ -27,14 +37,49 @@ def advice_for(spec: Spec, serial: bool, ordered_readers: bool) -> Advice:
         f"Python code holds the GIL, so use free-threaded Python, pass it{version} as a plain "
         "function in transform= with executor='interpreter', or rewrite it with numpy or torch."
     )
+    for name, hint in _image_hints(spec).items():
+        stages[name] = StageInfo(f"{hint} {stages[name].advice}", stages[name].rate)
+        gil = f"{hint} {gil}"
     return Advice(stages, tail if remedies else "", gil)
+
+
+def _image_hints(spec: Spec) -> dict[str, str]:
+    """By stage, where `vision.fast` would help."""
+    hints = {
+        function.name: _FAST.format("compose")
+        for function in spec.functions
+        if function.settings.rate is None and _works_on_pillow(function.settings.fn, False)
+    }
+    for leaf in leaves_of(spec.dataset) if spec.options.rate is None else ():
+        if isinstance(leaf, Dataset):
+            stock = any(_torchvision_name(kind) for kind in type(leaf).__mro__)
+            if any(_works_on_pillow(part, stock) for part in parts_of(leaf).values()):
+                return {**hints, "fetch": _FAST.format("dataset")}
+    return hints
+
+
+def _works_on_pillow(transform: Any, given_pillow: bool) -> bool:
+    """Goes by names, so that nothing is imported. Only a Pillow image is cropped, then converted."""
+    composed = _torchvision_name(type(transform)) == "Compose"
+    for step in transform.transforms if composed else [transform]:
+        name = _torchvision_name(type(step))
+        if name in _CONVERSIONS:
+            return given_pillow
+        given_pillow = given_pillow or name in _GEOMETRY
+    return False
+
+
+def _torchvision_name(kind: type) -> str | None:
+    return kind.__name__ if package_of(kind) == "torchvision" else None
 
 
 def _for_fetch(spec: Spec, ordered_readers: bool) -> str:
     if spec.options.rate is not None:
         return f"Fetches are paced at rate={spec.options.rate}; raise it if the source allows."
     if spec.shape.stream:
-        split = "" if spec.shape.awaited else ", or split it by get_worker_info() and set num_workers"
+        split = (
+            "" if spec.shape.awaited else ", or split it by get_worker_info() and set num_workers"
+        )
         return f"A stream is read one item at a time, so move its slow work to transform={split}."
     if ordered_readers:
         return (
@@ -50,7 +95,9 @@ def _for_fetch(spec: Spec, ordered_readers: bool) -> str:
 
 def _for_stage(stage: Function | Ordered, spec: Spec) -> StageInfo:
     if isinstance(stage, Ordered):
-        return StageInfo(f"The {stage.name} stage runs on your thread; give it fewer, larger samples.")
+        return StageInfo(
+            f"The {stage.name} stage runs on your thread; give it fewer, larger samples."
+        )
     own, workers = stage.settings, spec.options.num_workers
     what = "the transform" if stage.name == "transform" else f"the {stage.name} stage"
     if own.rate is not None:

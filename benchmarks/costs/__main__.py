@@ -6,7 +6,7 @@ Exits non-zero if a row could not be measured.
 import sys
 
 from .. import lines
-from . import counters, interrupt, memory, objects, randomness, startup
+from . import counters, gil, interrupt, memory, objects, randomness, startup
 
 ROWS: lines.Rows = {
     "first-batch": startup.first_batch,
@@ -16,9 +16,10 @@ ROWS: lines.Rows = {
     "rng-jpeg": randomness.jpeg,
     "rng-idle": randomness.idle,
     "statistics": counters.counters,
+    "gil": gil.images,
     "ctrl-c": interrupt.ctrl_c,
     "objects": objects.object_folder,
 }
 
 if __name__ == "__main__":
-    sys.exit(lines.main("costs", __doc__, ROWS, ("torchvision", "obstore")))
+    sys.exit(lines.main("costs", __doc__, ROWS, ("torchvision", "simplejpeg", "obstore")))
