@@ -18,7 +18,7 @@ from aioloader._isolation import parts
 from aioloader.vision import _transform
 from aioloader.vision._decoding import Encoded
 from aioloader.vision._edits import Pixels
-from aioloader.vision._transform import FastTransform, Fused
+from aioloader.vision._transform import FastTransform
 
 
 class _Mixin:
@@ -56,8 +56,8 @@ class _Arrays(_Mixin, Gatherable):
     targets: Any
 
     def can_gather(self) -> bool:
-        steps = self.transform.parts if type(self.transform) is FastTransform else ()
-        if len(steps) != 1 or type(fused := steps[0]) is not Fused or self.target_transform:
+        fused = self.transform.whole if type(self.transform) is FastTransform else None
+        if fused is None or self.target_transform is not None:
             return False
         pixels = self._pixels()
         return pixels is not None and not fused.resizes and fused.takes(pixels.shape[3])
@@ -66,7 +66,7 @@ class _Arrays(_Mixin, Gatherable):
         pixels = self._pixels()
         if pixels is None or not self.can_gather():
             raise TypeError("the dataset has changed since the pass began")
-        images = self.transform.parts[0].batch(pixels[indices], scopes, buffers)
+        images = self.transform.whole.batch(pixels[indices], scopes, buffers)
         if isinstance(self, MNIST):
             return [images, torch.from_numpy(np.asarray(self.targets)[indices].astype(np.int64))]
         return [images, default_collate([self.targets[index] for index in indices])]
@@ -123,7 +123,7 @@ def accelerate(holder: Any, outer: tuple[int, ...] = ()) -> Any:
 
 def _faster(value: Any, outer: tuple[int, ...]) -> Any:
     if _transform.is_transform(value):
-        return _transform.accelerate(value)
+        return _transform.accelerate(value, in_use=True)
     if id(value) in outer:
         return None
     if isinstance(value, Dataset | StandardTransform):

@@ -94,9 +94,8 @@ class Encoded:
         shrinks = min(crop.height / resize.height, crop.width / resize.width)
         margin = _MARGIN if 8 * len(self._data) > _DETAILED_BITS * height * width else 1
         factor = next((factor for factor in (8, 4, 2) if factor * margin <= shrinks), None)
-        if factor is None or not self._open().draft(None, (width // factor, height // factor)):
+        if factor is None or (reduced := self._reduced(factor)) is None:
             return None
-        reduced, self._opened = self._load(), None
         # Only Pillow resizes from a box that falls between pixels, as the crop now does.
         corners = crop.left, crop.top, crop.left + crop.width, crop.top + crop.height
         box: Any = tuple(corner / factor for corner in corners)
@@ -104,6 +103,22 @@ class Encoded:
         pixels = _pixels(reduced.resize(size, how, box))
         error = _ERROR_FOR_DETAIL * _detail(pixels[0]) / (shrinks / factor) ** _FALLOFF
         return (pixels, edits[1:]) if error <= _MOST_ERROR else None
+
+    def _reduced(self, factor: int) -> Image.Image | None:
+        height, width = self.size
+        if self._usual:
+            with contextlib.suppress(ValueError):
+                rows, columns = -(-height // factor), -(-width // factor)
+                # Pillow keeps four bytes for each pixel, so it can use these where they are.
+                pixels = _simplejpeg.decode_jpeg(
+                    self._data, "RGBX", min_height=rows, min_width=columns, strict=True
+                )
+                if pixels.shape[:2] == (rows, columns):
+                    return Image.frombuffer("RGBX", (columns, rows), pixels, "raw", "RGBX", 0, 1)
+        if not self._open().draft(None, (width // factor, height // factor)):
+            return None
+        reduced, self._opened = self._load(), None
+        return reduced
 
     def _open(self) -> Image.Image:
         if self._opened is None:
@@ -143,15 +158,16 @@ def _size_of_usual_jpeg(data: bytes) -> Size | None:
 
 
 def _pixels(image: Image.Image) -> Pixels:
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(1, image.height, image.width, -1)
+    data = image.tobytes("raw", "L" if image.mode == "L" else "RGB")
+    return np.frombuffer(data, np.uint8).reshape(1, image.height, image.width, -1)
 
 
 def _detail(image: Pixels) -> float:
-    """The mean size of the Laplacian, at every fifth row and column."""
+    """The mean size of the Laplacian, on every eleventh row."""
     if min(image.shape[:2]) < 3:
         return math.inf
-    before, at, after = slice(0, -2, 5), slice(1, -1, 5), slice(2, None, 5)
-    laplacian = 4 * image[at, at].astype(np.int16)
-    for neighbour in ((before, at), (after, at), (at, before), (at, after)):
-        laplacian -= image[neighbour]
+    above, at, below = (image[first : len(image) - 2 + first : 11] for first in range(3))
+    laplacian = 4 * at[:, 1:-1].astype(np.int16)
+    for neighbour in (above[:, 1:-1], below[:, 1:-1], at[:, :-2], at[:, 2:]):
+        laplacian -= neighbour
     return float(np.abs(laplacian).mean())

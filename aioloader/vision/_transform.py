@@ -87,23 +87,31 @@ class Fused:
 class FastTransform:
     """What `fast` makes of a `Compose`. A call changes nothing in it."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, in_use: bool) -> None:
+        """`in_use`: a dataset calls it already, so bytes are meant for an unknown first step."""
         self._original = original
         self.parts = tuple(_fuse(_flatten(original)))
+        starts_known = bool(self.parts) and type(self.parts[0]) is Fused
+        self._encoded = _BYTES if starts_known or not in_use else ()
+        self.whole: Fused | None = self.parts[0] if starts_known and len(self.parts) == 1 else None
+        """The only part, where every step is known."""
 
     def __call__(self, *inputs: Any) -> Any:
         sample = inputs[0] if len(inputs) == 1 else inputs
-        if isinstance(sample, _BYTES):
-            return _run(self.parts, Encoded(bytes(sample)))
         if isinstance(sample, Image.Image | Encoded):
             return _run(self.parts, sample)
-        if type(sample) not in (tuple, list) or not sample or not isinstance(sample[0], _BYTES):
+        if isinstance(sample, self._encoded):
+            return _run(self.parts, Encoded(bytes(sample)))
+        if type(sample) not in (tuple, list) or not sample:
             return self._original(*inputs)
-        data, *rest = sample
-        if all(isinstance(label, Number | str) for label in rest):
-            return type(sample)([self(data), *rest])
-        # Masks and boxes must move with the image, which only v2's own steps can do.
-        return self._original(type(sample)([Encoded(bytes(data)).image(), *rest]))
+        image, *rest = sample
+        encoded = isinstance(image, self._encoded)
+        labelled = all(isinstance(label, Number | str) for label in rest)
+        if labelled and (encoded or (self.whole and isinstance(image, Image.Image))):
+            return type(sample)([self(image), *rest])
+        if encoded:  # masks and boxes must move with the image, which v2's own steps see to
+            return self._original(type(sample)([Encoded(bytes(image)).image(), *rest]))
+        return self._original(*inputs)
 
     def __repr__(self) -> str:
         return f"fast({self._original!r})"
@@ -113,8 +121,8 @@ def is_transform(value: Any) -> bool:
     return type(value) is FastTransform or type(value) in _WHOLE
 
 
-def accelerate(transform: Any) -> FastTransform:
-    return transform if type(transform) is FastTransform else FastTransform(transform)
+def accelerate(transform: Any, in_use: bool = False) -> FastTransform:
+    return transform if type(transform) is FastTransform else FastTransform(transform, in_use)
 
 
 def _run(steps: Sequence[Any], image: Any) -> Any:

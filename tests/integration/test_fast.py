@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+import sys
 import warnings
 
 import numpy as np
@@ -124,11 +125,13 @@ def assert_alike(got, expected, levels=0.5):
         assert levels_apart(image, stock) <= levels
 
 
-@pytest.fixture(params=["simplejpeg", "Pillow"])
+@pytest.fixture(params=["simplejpeg", "Pillow"] if sys.version_info < (3, 13) else ["Pillow"])
 def decoder(request, monkeypatch):
-    assert _decoding._simplejpeg is not None
+    """Those that the extra installs."""
     if request.param == "Pillow":
         monkeypatch.setattr(_decoding, "_simplejpeg", None)
+    else:
+        assert _decoding._simplejpeg is not None
 
 
 @pytest.mark.parametrize("run", [under_a_loader, directly])
@@ -266,13 +269,15 @@ def test_pillows_limit_on_pixels_applies(decoder, monkeypatch):
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
 @pytest.mark.parametrize("name", ["v1 training", "v1 evaluation", "v1 bicubic"])
-def test_a_large_jpeg_is_decoded_at_a_reduced_scale(name, mode, monkeypatch):
+def test_a_large_jpeg_is_decoded_at_a_reduced_scale(name, mode, decoder, monkeypatch):
     stock, data = compose(KNOWN[name]), encode(picture((1003, 701), grain=0).convert(mode))
     expected = directly(stock, [opened(data)] * 4)
-    load, widths = ImageFile.ImageFile.load, []
-    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda i: widths.append(i.width) or load(i))
+    resize, widths = Image.Image.resize, []
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda i, *a: widths.append(i.width) or resize(i, *a)
+    )
     assert_alike(directly(fast(stock), [data] * 4), expected, levels=2)
-    assert 0 < max(widths) <= 502
+    assert len(widths) == 4 and max(widths) <= 502
 
 
 def test_fine_detail_is_decoded_in_full(decoder):
@@ -288,6 +293,14 @@ def test_a_label_is_passed_around_the_steps(library, kind):
     steps = [library.Resize((8, 9)), lambda image: image.convert("L"), library.PILToTensor()]
     image, label = fast(library.Compose(steps))((kind(encode(picture())), 7))
     assert (image.shape, label) == ((1, 8, 9), 7)
+
+
+def test_v2_still_takes_an_image_and_a_label():
+    known = KNOWN["v2 training"]
+    for steps, label in ((known, 7), ([*known, v2.Lambda(lambda x: x + 1, int)], 8)):
+        transform = fast(v2.Compose(steps))
+        for image, got in (transform(picture(), 7), transform((picture(), 7))):
+            assert (image.shape, got) == ((3, 24, 24), label)
 
 
 def test_a_mask_moves_with_its_image():

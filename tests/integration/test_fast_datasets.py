@@ -1,13 +1,16 @@
 """`vision.fast` on datasets, under every way of reading them."""
 
 import copy
+import io
 import pickle
 import random
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import CIFAR10, CIFAR100, MNIST, ImageFolder, VisionDataset
@@ -162,6 +165,12 @@ def test_a_loader_or_getitem_of_the_users_still_runs(root):
         assert_alike(load(fast(dataset)), load(dataset))
 
 
+def test_a_first_step_that_decodes_is_still_given_bytes(root):
+    steps = v1.Compose([lambda data: Image.open(io.BytesIO(data)).convert("RGB"), TRAINING])
+    dataset = ImageFolder(root, steps, loader=lambda path: Path(path).read_bytes())
+    assert_alike(load(fast(dataset)), load(dataset))
+
+
 class Brightens:
     def __init__(self):
         self.generator = random.Random(0)
@@ -171,8 +180,8 @@ class Brightens:
 
 
 def test_an_unknown_steps_own_generator_still_follows_the_seed(root):
-    dataset = fast(ImageFolder(root, v1.Compose([TRAINING, Brightens()])))
-    assert plain(load(dataset, num_workers=3)) == plain(load(dataset, num_workers=0))
+    stock, other = (ImageFolder(root, v1.Compose([TRAINING, Brightens()])) for _ in range(2))
+    assert_alike(load(fast(other), num_workers=3), load(stock, num_workers=0))
 
 
 BY_THE_BATCH = {
