@@ -50,7 +50,8 @@ def parse() -> argparse.Namespace:
         help=", ".join(CONTENDERS),
     )
     add("--rounds", type=int, help="paired rounds, of whose ratios the median counts (3 to 7)")
-    add("--seconds", type=float, help="length of a contender's turn in a round (0.7 to 2.5)")
+    add("--seconds", type=float, help="length of a contender's turn in a round (0.7 to 3)")
+    add("--no-sweep", action="store_true", help="give each peer its published setting")
     add("--python314", metavar="PATH", help="Python 3.14, for the sub-interpreter row")
     add("--python314t", metavar="PATH", help="free-threaded Python 3.14, for its rows")
     add("--write", action="store_true", help="update the table and the chart in docs/")
@@ -65,11 +66,12 @@ def parse() -> argparse.Namespace:
 
 
 def run_here(rows: list[Row], args: argparse.Namespace, fixtures: Fixtures) -> dict[str, Result]:
-    results = {}
+    results, earlier = {}, decode(publish.recorded("benchmarks")) if args.no_sweep else {}
     for (name, python), group in groupby(rows, lambda row: (row.workload, row.python)):
         sharing, workload = list(group), WORKLOADS[name](fixtures)
         rounds, seconds = args.rounds or workload.schedule[0], args.seconds or workload.schedule[1]
-        contest = Contest(workload, sharing, args.contenders, rounds, seconds)
+        settled = earlier.get(sharing[0].name, Result())
+        contest = Contest(workload, sharing, args.contenders, rounds, seconds, settled)
         for contender in contest.entrants():
             preload(contender)  # An import can turn the GIL back on, so it comes before the check.
         if python not in (None, this_python()):
@@ -90,6 +92,7 @@ def run_there(
         command = [
             *(executable, "-m", "benchmarks", f"--reply-to={reply}"),
             *(f"--{name}={value}" for name in ("rounds", "seconds") if (value := vars(args)[name])),
+            *["--no-sweep"] * args.no_sweep,
             *("--contenders", *args.contenders, "--only", *(row.name for row in rows)),
         ]
         try:

@@ -35,6 +35,8 @@ class Contest:
     contenders: Collection[str]
     rounds: int
     seconds: float
+    earlier: Result = field(default_factory=Result)
+    """The settings that won there are not swept for again."""
     notes: list[str] = field(default_factory=list)
 
     def run(self, environment: str) -> dict[str, Result]:
@@ -64,7 +66,7 @@ class Contest:
         fields = {row.name: [Entry(OURS, row.options, pilot)] for row in self.rows}
         for entry in candidates(self.workload.kind, training=self.workload.step is not None):
             role = {"DataLoader": DATALOADER, "bare": BARE}.get(entry.contender, PEER)
-            fields.setdefault(role, []).append(entry)
+            fields.setdefault(entry.role or role, []).append(entry)
         references = {
             SERIAL: Entry("DataLoader", {"num_workers": 0}),
             THREADS: Entry(OURS, {"executor": "thread"}),
@@ -74,6 +76,9 @@ class Contest:
                 for others in fields.values():  # it runs once a round, under this role
                     others[:] = [e for e in others if e[:2] != entry[:2]]
                 fields[role] = [entry]
+        for role, figure in self.earlier.figures.items():
+            won = [e for e in fields.get(role, ()) if e[:2] == (figure.contender, figure.setting)]
+            fields |= {role: won} if won else {}
         return fields
 
     def _sweep(self, entries: list[Entry]) -> tuple[Entry, float] | None:
@@ -86,9 +91,11 @@ class Contest:
         return max(close, key=lambda trial: trial[1], default=None)
 
     def _trial(self, stage: str, entry: Entry, share: float) -> float:
-        samples = self.workload.longest_epoch * (1 if self.workload.steady else 1000)
+        workload, batches = self.workload, _batches(entry)
         limit = max(share * self.seconds, SHORTEST_TRIAL)
-        run = partial(measure.rate, self.workload, _batches(entry), samples, limit)
+        run = partial(measure.rate, workload, batches, 1000 * workload.longest_epoch, limit)
+        if workload.steady:
+            run = partial(measure.steady_rate, workload, batches, SHORTEST_TRIAL)
         return self._time(stage, entry, run)
 
     def _final(self, winners: dict[str, tuple[Entry, float]]) -> dict[str, Figure]:

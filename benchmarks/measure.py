@@ -50,14 +50,23 @@ def rate(workload: Workload, batches: Batches, samples: float, limit: float) -> 
 
 
 @contextmanager
-def epochs(workload: Workload, batches: Batches, samples: float) -> Iterator[Callable[[], float]]:
-    """Each call gives the rate over another epoch of one loader. The first two are not timed."""
+def epochs(
+    workload: Workload, batches: Batches, samples: float, untimed: int = 2
+) -> Iterator[Callable[[], float]]:
+    """Each call gives the rate over another epoch of one loader."""
     # A DataLoader worker that had a batch fewer than the others would stand idle at the end.
     even = 2 * len(os.sched_getaffinity(0)) * workload.batch_size
     length = math.ceil(min(samples, workload.longest_epoch) / even) * even
-    rates = islice(_epoch_rates(workload, batches, length), 2, None)
+    rates = islice(_epoch_rates(workload, batches, length), untimed, None)
     with child(partial(next, rates), timeout=60) as next_rate:
         yield next_rate
+
+
+def steady_rate(workload: Workload, batches: Batches, seconds: float) -> float:
+    """The rate over a second epoch of about `seconds`, when workers have started."""
+    pilot = rate(workload, batches, workload.longest_epoch // 8, seconds)
+    with epochs(workload, batches, pilot * seconds, untimed=1) as next_rate:
+        return next_rate()
 
 
 def _epoch_rates(workload: Workload, batches: Batches, length: int) -> Iterator[float]:

@@ -44,12 +44,16 @@ def environment(*packages: str) -> str:
     return ", ".join(parts)
 
 
+def recorded(section: str) -> dict[str, Any]:
+    path = RECORDS / f"{section}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def record(section: str, rows: dict[str, Any]) -> dict[str, Any]:
     """Save rows over those last published, and return them all, so `--only` erases nothing."""
-    path = RECORDS / f"{section}.json"
-    merged = (json.loads(path.read_text()) if path.exists() else {}) | rows
+    merged = recorded(section) | rows
     RECORDS.mkdir(exist_ok=True)
-    path.write_text(json.dumps(merged, indent=1) + "\n")
+    (RECORDS / f"{section}.json").write_text(json.dumps(merged, indent=1) + "\n")
     return merged
 
 

@@ -4,13 +4,13 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .rows import BEST, DATALOADER, SERIAL
+from .rows import BEST, CROWDED, DATALOADER, SERIAL
 
 OURS = "aioloader"
 PEER = "peer"
 """The fastest of the peers other than DataLoader."""
 
-_ROLES = {BEST: (DATALOADER, SERIAL, PEER), DATALOADER: (DATALOADER, SERIAL)}
+_ROLES = {BEST: (DATALOADER, CROWDED, SERIAL, PEER), DATALOADER: (DATALOADER, CROWDED, SERIAL)}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 BEST = "the best peer"
 DATALOADER = "DataLoader"
+CROWDED = "DataLoader with two workers a core"
 BARE = "the bare client"
 SERIAL = "num_workers=0"
 THREADS = "aioloader on threads"

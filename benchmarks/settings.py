@@ -3,12 +3,16 @@
 import os
 from typing import Any, NamedTuple
 
+from .rows import CROWDED
+
 
 class Entry(NamedTuple):
     contender: str
     setting: dict[str, Any]
     trial: float = 1
     """Length of its run in the sweep, as a share of a final run. Slow starters need all of it."""
+    role: str | None = None
+    """A place of its own in the final, where a sweep could not tell it from its neighbour."""
 
 
 def candidates(kind: str, training: bool) -> list[Entry]:
@@ -19,7 +23,8 @@ def candidates(kind: str, training: bool) -> list[Entry]:
     if kind in ("async", "blocking", "tail"):
         return {"async": _async, "blocking": _blocking, "tail": _tail}[kind]()
     if kind == "everyday":
-        return _each("DataLoader", 0.6, "num_workers", 0, cores, 2 * cores)
+        crowded = Entry("DataLoader", {"num_workers": 2 * cores}, role=CROWDED)
+        return [*_each("DataLoader", 1, "num_workers", 0, cores), crowded]
     if kind == "cpu":
         return _cpu(cores, trial=0.35)
     return _cheap(cores, trial=0.25 if kind == "large" else 0.15)

@@ -32,10 +32,10 @@ class Workload:
 
     @property
     def schedule(self) -> tuple[int, float]:
-        """How many rounds, of how many seconds. A slow store needs longer to get going."""
+        """How many rounds, of how many seconds. Shorter ones would mostly time start-up."""
         if self.steady:
             return 7, 0.7
-        return {"async": (5, 1.5), "blocking": (5, 1.5), "tail": (3, 2.5)}.get(self.kind, (7, 1.0))
+        return (3, 3.0) if self.kind in ("async", "blocking", "tail") else (5, 2.0)
 
 
 def _store(fixtures: Fixtures, kind: str) -> Workload:
