@@ -1,16 +1,18 @@
 """The settings that each peer tries. They bracket its best, and are few enough to sweep fast."""
 
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from .rows import CROWDED
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     contender: str
     setting: dict[str, Any]
     trial: float = 1
     """Length of its run in the sweep, as a share of a final run. Slow starters need all of it."""
+    role: str | None = None
+    """A place of its own in the final, where a sweep could not tell it from its neighbour."""
 
 
 def candidates(kind: str, training: bool) -> list[Entry]:
@@ -20,6 +22,9 @@ def candidates(kind: str, training: bool) -> list[Entry]:
         return _paced_blocking()
     if kind in ("async", "blocking", "tail"):
         return {"async": _async, "blocking": _blocking, "tail": _tail}[kind]()
+    if kind == "everyday":
+        crowded = Entry("DataLoader", {"num_workers": 2 * cores}, role=CROWDED)
+        return [*_each("DataLoader", 1, "num_workers", 0, cores), crowded]
     if kind == "cpu":
         return _cpu(cores, trial=0.35)
     return _cheap(cores, trial=0.25 if kind == "large" else 0.15)
