@@ -141,7 +141,7 @@ class FetchBlockStep(_Fetch):
 
 
 class GatherStep(Step):
-    """Fetches and collates at once, from a `TensorDataset`."""
+    """Fetches and collates at once, from a `TensorDataset` or another that `can_gather`."""
 
     whole = fetches = True
 
@@ -151,10 +151,7 @@ class GatherStep(Step):
         self._collating, self._ints = collating, ints
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        batch = collate.gather(
-            worker.state.dataset, job.block.indices, self._collating.buffers, self._ints
-        )
-        return self._collating.finish(batch)
+        return self._collating.gather(worker.state.dataset, job.block, self._ints)
 
 
 def _split(samples: Any, block: Block, seconds: float) -> Outcome:

@@ -171,7 +171,8 @@ def test_a_hedge_starts_though_the_stuck_job_fills_a_tuned_limit():
     stuck = rig.start()
     for _ in range(2):
         rig.scheduler.hedge(stuck)
-        assert told(copy := rig.start()) == ("fetch", [0])
+        copy = rig.start()
+        assert told(copy) == ("fetch", [0])
     rig.run(copy)
     assert (rig.batches(), rig.fetches.running) == ([[0]], 0)
 
