@@ -235,6 +235,8 @@ class Pass:
         scheduler, left = run.scheduler, self._steps_left(self._progress)
         self._watch_for_leaks()
         batch = run.pipeline.poll(self._progress, left) if left > 0 else Signal.END
+        if batch is not Signal.WAIT:  # until then, a serial read may have its own filters in place
+            run.issue_warnings()
         if isinstance(batch, Batch):
             return self._accept(run, batch)
         if scheduler.fatal is not None:

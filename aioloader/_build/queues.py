@@ -6,11 +6,13 @@ from aioloader._build.resources import Resources
 from aioloader._build.spec import Spec
 from aioloader._engine.queue import StageQueue, Venue
 from aioloader._errors import warn
-from aioloader._isolation.worker_state import Isolation
+from aioloader._isolation.isolation import Isolation
+from aioloader._isolation.observation.observer import Observer
 from aioloader._options import Options
 from aioloader._stages.chain import Function
 from aioloader._stats.report import gil_enabled
 from aioloader._tuning import host
+from aioloader._tuning.costs import Means
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.load import Learnt
 from aioloader._tuning.pacer import Pacer
@@ -45,7 +47,7 @@ class Queues:
             seconds = 0.0 if options.guarded else _CHUNK_SECONDS
             for number in range(readers or 1):
                 owner = number if own else None
-                queues.append(self._on_threads(("fetch", number), fixed, whole, seconds, owner, pacer))
+                queues.append(self._on_threads(("fetch", number), fixed, whole, seconds, owner, pacer, [isolation.of_dataset]))
         if shape.awaited:
             fixed, owner = (1, 0) if shape.stream else (options.concurrency, None)
             queues.append(self._on_loop("fetch", fixed, whole, owner, pacer))
@@ -62,10 +64,14 @@ class Queues:
             fixed = fixed or 2 * self.cores  # a chunk waits ready for each interpreter
         remote = first.executor != "thread"
         seconds = _REMOTE_CHUNK_SECONDS if remote else _CHUNK_SECONDS
-        return self._for_functions(name, fixed, False, seconds, pacer, remote)
+        observers = [self._isolation.of_stages[function.number] for function in group]
+        if group[-1].name == self._spec.stages[-1].name:
+            observers += [self._isolation.of_collate] * first.ordinary  # it may collate too
+        return self._for_functions(name, fixed, False, seconds, pacer, observers, remote)
 
     def for_collate(self) -> StageQueue:
-        return self._for_functions("collate", self._options.num_workers, True, 0.0, None, False)
+        workers, observers = self._options.num_workers, [self._isolation.of_collate]
+        return self._for_functions("collate", workers, True, 0.0, None, observers, False)
 
     def pacer(self, name: Hashable, rate: float | None) -> Pacer | None:
         """It outlasts the pass, so that the next does not begin with a burst."""
@@ -80,10 +86,11 @@ class Queues:
         whole: bool,
         seconds: float,
         pacer: Pacer | None,
+        observers: Sequence[Observer | None],
         remote: bool,
     ) -> StageQueue:
         fixed, owner = (1, 0) if self._isolation.serial_functions else (fixed, None)
-        return self._on_threads(name, fixed, whole, seconds, owner, pacer, remote)
+        return self._on_threads(name, fixed, whole, seconds, owner, pacer, observers, remote)
 
     def _on_threads(
         self,
@@ -93,6 +100,7 @@ class Queues:
         seconds: float,
         owner: int | None,
         pacer: Pacer | None,
+        observers: Sequence[Observer | None],
         remote: bool = False,
     ) -> StageQueue:
         isolation, venue = self._isolation, Venue.EXECUTOR if remote else Venue.THREADS
@@ -112,6 +120,8 @@ class Queues:
                 exclusive=exclusive,
                 owner=owner,
                 pacer=pacer,
+                observers=[each for each in observers if each and venue is not Venue.CONSUMER],
+                means=Means(self.cores, self._descriptors, self._options.max_buffer_bytes),
             )
         )
 

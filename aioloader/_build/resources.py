@@ -9,7 +9,8 @@ from typing import Protocol
 from weakref import WeakSet
 
 from aioloader._tuning.load import Learnt
-from aioloader._isolation.worker_state import Isolation
+from aioloader._isolation.isolation import Isolation
+from aioloader._isolation.observation.precautions import Precautions
 from aioloader._runners import async_contexts, loop, pool
 from aioloader._runners.pool import Thread, ThreadPool
 
@@ -30,6 +31,7 @@ class Resources:
         self.runs: WeakSet[Stoppable] = WeakSet()
         self.holder = async_contexts.Holder()
         self.learnt = learnt
+        self.precautions = Precautions()
         self.released = False
         self._private: loop.PrivateLoop | None = None
         self._persistent: tuple[ThreadPool, Isolation, Stoppable] | None = None
@@ -68,6 +70,11 @@ class Resources:
         )
         self._persistent = threads, isolation, run
         return threads, isolation, True
+
+    def await_earlier_passes(self) -> None:
+        """A stream that was broken off is closed by its worker, and that may change it."""
+        if all(run.stopped for run in self.runs):
+            pool.join(thread for thread in pool.running() if thread.owner is self.holder)
 
     def forget_threads(self) -> None:
         persistent, self._persistent = self._persistent, None

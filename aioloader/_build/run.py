@@ -8,6 +8,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from aioloader._batching import collate
 from aioloader._build.advice import advice_for
 from aioloader._build.assembly import Assembly, Opening
 from aioloader._build.queues import MOST_THREADS, Queues, check_handles
@@ -17,7 +18,9 @@ from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.monitor import Monitor
 from aioloader._engine.queue import Venue
 from aioloader._engine.scheduler import Scheduler
-from aioloader._isolation.worker_state import Isolation, WorkerState
+from aioloader._isolation import patching
+from aioloader._isolation.isolation import Isolation, UserFunction
+from aioloader._isolation.worker_state import WorkerState
 from aioloader._plan import libraries, own_state
 from aioloader._plan.cursor import ReaderMark
 from aioloader._plan.fitting import readers_differ
@@ -42,13 +45,17 @@ class Run:
     ) -> None:
         self._spec, self._resources, self._pid = spec, resources, os.getpid()
         self.stopped = self._told_all = False
+        self._routing = object()
         began = perf_counter()
         self._pool, self._isolation, self._lasting = resources.threads(
-            self, spec.options.persistent_workers, functools.partial(_isolate, spec)
+            self, spec.options.persistent_workers, functools.partial(_isolate, spec, resources)
         )
         try:
+            if spec.options.isolate_rng:
+                patching.hold(self._routing)
             self._assemble(opening, wake, began, spans)
         except BaseException:
+            patching.release(self._routing)
             self.stopped = self._told_all = True
             raise
         resources.add(self)
@@ -57,6 +64,8 @@ class Run:
         self, opening: Opening, wake: Callable[[], None], began: float, spans: list[Span] | None
     ) -> None:
         spec, options, isolation = self._spec, self._spec.options, self._isolation
+        if isolation.in_place and not self._lasting:
+            self._resources.await_earlier_passes()
         check_handles(isolation, options, announce=not self._resources.learnt)
         readers = _count_readers(spec, isolation, opening)
         if spec.shape.stream:
@@ -123,6 +132,9 @@ class Run:
         self._tasks.start(contexts, self._resources.holder)
         self.scheduler.attach(self._tasks, queues)
 
+    def issue_warnings(self) -> None:
+        self._isolation.precautions.issue_warnings()
+
     def recover(self) -> None:
         """Called by the consumer after an exception, which may have come from a signal."""
         self.scheduler.recover()
@@ -147,6 +159,7 @@ class Run:
             self._resources.forget_threads()
         self.collating.buffers.close()
         self.pipeline.close()
+        patching.release(self._routing)
         self._told_all = True  # last, so that it is all done again after an interrupt
 
     def idle_threads(self) -> list[Thread]:
@@ -161,13 +174,30 @@ class Run:
         return self._tasks is not None and not self._tasks.ended and self._tasks.loop.is_running()
 
 
-def _isolate(spec: Spec) -> Isolation:
-    functions = [function.settings.fn for function in spec.functions]
-    awaited = [_owner_of(function.settings.fn) for function in spec.functions if function.awaits]
-    awaited += [function.settings.fn for function in spec.functions if function.awaits]
+def _isolate(spec: Spec, resources: Resources) -> Isolation:
+    stages = [
+        UserFunction(
+            "the transform" if each.name == "transform" else f"the {each.name} stage",
+            each.settings.fn,
+            (each.settings.fn, _owner_of(each.settings.fn)) if each.awaits else (),
+            each.yields,
+            each.executor != "thread",
+        )
+        for each in spec.functions
+    ]
     # Workers would each give all of a pipe that has no sharding_filter.
     one_reader = libraries.is_pipe(spec.dataset) and not libraries.is_sharding_pipe(spec.dataset)
-    return Isolation(spec.dataset, spec.shape, spec.options, functions, awaited, one_reader)
+    stacks = spec.batching and collate.is_default(spec.options.collate_fn)
+    return Isolation(
+        spec.dataset,
+        spec.shape,
+        spec.options,
+        stages,
+        resources.precautions,
+        one_reader=one_reader,
+        stacks=stacks,
+        gathers=stacks and not stages and collate.can_gather(spec.dataset),
+    )
 
 
 def _owner_of(function: Any) -> Any:

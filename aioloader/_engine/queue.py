@@ -3,9 +3,12 @@
 import enum
 import heapq
 import itertools
+from collections.abc import Sequence
 
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Block, Job, Outcome
+from aioloader._isolation.observation.observer import UNLIMITED, Observer
+from aioloader._tuning.costs import Means, affordable
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.policies import chunk_size
@@ -39,10 +42,12 @@ class StageQueue:
         exclusive: bool = False,
         owner: int | None = None,
         pacer: Pacer | None = None,
+        observers: Sequence[Observer] = (),
+        means: Means | None = None,
     ) -> None:
         """Without `chunk_seconds`, a chunk is one sample, or with `bundles` a few under load."""
         self.venue, self.learnt = venue, learnt
-        self.full_limit = self.limit = limit
+        self.full_limit = self.limit = self._wanted = limit
         self.whole = whole
         """Its jobs are whole blocks."""
         self.exclusive = exclusive
@@ -69,6 +74,38 @@ class StageQueue:
         self.jobs: list[tuple[int, int, Job]] = []
         self.pinned: list[Job] = []
         self._order = itertools.count()
+        self.observers, self._means = observers, means
+        self.cap = UNLIMITED
+        """How many workers may ever serve it, given what its functions were seen to do."""
+        self.crew: dict[str, None] = {}
+        """Those that have."""
+        self._busy, self._news, self._held_back = 0.0, -1, False
+        self._follow()
+
+    def _follow(self) -> None:
+        """Apply what watching its functions has shown."""
+        cap: float = UNLIMITED
+        on_demand = False
+        for observer in self.observers:
+            cap, self._news = min(cap, observer.width()), observer.news
+            if self._means is not None and self.learnt.limit is not None:
+                cap = min(cap, affordable(observer.setup, self._means, len(self.crew), self._busy))
+            self.exclusive = self.exclusive or observer.serial
+            on_demand = on_demand or observer.on_demand
+        self.cap, self.limit = int(cap), int(min(cap, self._wanted))
+        if len(self.crew) > self.cap:
+            self.crew = dict.fromkeys(list(self.crew)[: self.cap])
+        self.gated = self._held_back or self.exclusive or on_demand or self.venue is Venue.CONSUMER
+
+    def is_serial(self) -> bool:
+        """Whether a function of its has been found to be, even during a job that still runs."""
+        return bool(self.observers and self.observers[0].news) and any(
+            o.serial for o in self.observers
+        )
+
+    def admits(self, worker: Worker | None) -> bool:
+        """`None` stands for a new worker."""
+        return len(self.crew) < self.cap or (worker is not None and worker.name in self.crew)
 
     def put(self, job: Job, urgent: bool = False) -> None:
         if job.pin is not None:
@@ -103,12 +140,14 @@ class StageQueue:
             heapq.heappop(self.jobs)
         return None
 
-    def take(self, now: float) -> Job | None:
+    def take(self, now: float, worker: Worker) -> Job | None:
         """Take a chunk of the job that `peek` gave, unless the rate forbids it."""
         if self.pacer is not None and not self.pacer.try_start(now):
             return None
         job, chunk = self.jobs[0][2], self.chunk
         self.running += 1
+        if self.observers:
+            self.crew[worker.name] = None
         if self.bundle > chunk:  # but never so that a thread would go without work
             backlog = len(self.jobs) * len(job.block.indices)
             chunk = max(chunk, min(self.bundle, backlog // self.limit))
@@ -145,6 +184,9 @@ class StageQueue:
         self.finished += 1
         self.parked += outcome.parked
         self.cpu += cpu
+        self._busy += seconds
+        if self.observers and (self.cap < UNLIMITED or self._news != self.observers[0].news):
+            self._follow()
         failed = outcome.error is not None
         if self.chunk_seconds and not (failed or job.step.whole):
             spent = seconds if outcome.computed is None else outcome.computed
@@ -164,10 +206,11 @@ class StageQueue:
         self.tally = Tally(now, waited, self.tally.changed if self.tally else 0.0)
 
     def configure(self, limit: int, bundle: int, gated: bool, now: float, waited: float) -> None:
-        if limit != self.limit:
-            self.limit, self.tally = limit, Tally(now, waited, now)
+        before, self._wanted, self._held_back = self.limit, limit, gated
+        self._follow()
+        if self.limit != before:
+            self.tally = Tally(now, waited, now)
         self.bundle = bundle if self.bundles else 1
-        self.gated = gated or self.exclusive or self.venue is Venue.CONSUMER
 
     def clear(self) -> None:
         self.jobs.clear()

@@ -56,7 +56,7 @@ class Scheduler:
         self.stopped = False
         self.fatal: BaseException | None = None
         self._runners: dict[StageQueue, Runner] = {}
-        self._exclusive = [queue for queue in queues if queue.exclusive]
+        self._exclusive = [queue for queue in queues if queue.exclusive or queue.observers]
         self._deferred: list[Callable[[], object]] = []
         self._wake_monitor: Callable[[], None] | None = None
         self._order = itertools.count()
@@ -225,9 +225,10 @@ class Scheduler:
         return self.meters.waited + now - (self.waiting_since or now)
 
     def _may_deliver(self) -> bool:
-        return not self._starting and not (
-            self._exclusive and any(q.running for q in self._exclusive)
-        )
+        for queue in self._exclusive:
+            if queue.running and (queue.exclusive or queue.is_serial()):
+                return False
+        return not self._starting
 
     def count_starting(self, change: int) -> None:
         """Workers whose `worker_init_fn` must finish before anything is delivered."""
@@ -251,7 +252,7 @@ class Scheduler:
             following = None
             if outcome is not None and job is not None and job in self.running:
                 following = self._finish(job, outcome, caught, now, cpu)
-                if following and (worker.retired or not worker.collates(following.block)):
+                if following and not self._may_collate(worker, following):
                     following.queue.put(following)
                     following = None
                 elif following:
@@ -268,12 +269,20 @@ class Scheduler:
                     self._rouse_monitor()
             return following
 
+    def _may_collate(self, worker: Worker, job: Job) -> bool:
+        return not (worker.retired or job.queue.is_serial()) and worker.collates(job.block)
+
     def _next_for(self, worker: Worker, now: float) -> Job | None:
         for queue in worker.queues:
             if queue.pinned and self._has_room(queue) and (job := queue.take_pinned(worker)):
                 return job
-            if queue.jobs and not worker.committed and self._may_start(queue):
-                return queue.take(now)
+            if (
+                queue.jobs
+                and not worker.committed
+                and self._may_start(queue)
+                and queue.admits(worker)
+            ):
+                return queue.take(now, worker)
         return None
 
     def _has_room(self, queue: StageQueue) -> bool:

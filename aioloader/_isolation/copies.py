@@ -1,179 +1,195 @@
-"""A worker's light copy of what a survey found, and its disposal."""
+"""A worker's light copy of what a survey found, deepened where observation asks for it."""
 
 import contextlib
 import copy
-import ctypes
-import itertools
-import sys
-from collections.abc import Iterator
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from aioloader._isolation import handles, parts
-from aioloader._isolation.parts import cached
-from aioloader._isolation.roles import holds_handle
-from aioloader._isolation.survey import Place, Survey
+import numpy as np
 
-_HARMLESS_AFTER = 8
+from aioloader._isolation import disposal, memory, parts, private, roles
+from aioloader._isolation.private import ATOMS, CACHE, CONTAINERS
+from aioloader._isolation.survey import Survey
+
+_SMALL_CONTAINER = 256
+_NOTHING: Any = object()
 
 
-class Vacancy:
-    """A shared container with room in it: a cache, or a table of handles opened on first use.
+class Copiers:
+    """The workers of a pass share what they can of each large array that they copy."""
 
-    What workers put in it tells which. Caches stay shared. A table of handles must not be.
-    """
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[int, tuple[Any, Callable[[], Any]]] = {}
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.empty = copy.copy(place.value)
-        self._settings = {id(part) for part in parts.parts_of(self.empty).values()}
-        self.unsafe: bool | None = None
-        """`None` until known. Only ever set to one value, so it needs no lock."""
-
-    def holds_handles(self) -> bool:
-        container = self.place.value
-        if self.unsafe is None and container:
-            snapshot = container.copy()
-            values = snapshot.values() if isinstance(snapshot, dict) else snapshot
-            added = (v for v in values if v is not None and id(v) not in self._settings)
-            filled = list(itertools.islice(added, _HARMLESS_AFTER))
-            if any(map(holds_handle, filled)):
-                self.unsafe = True
-            elif len(filled) == _HARMLESS_AFTER:
-                self.unsafe = False
-        return bool(self.unsafe)
-
-    def restore(self) -> None:
-        """Take the workers' handles out of the original."""
-        container = self.place.value
-        snapshot = container.copy()
-        if isinstance(container, dict):
-            for key in snapshot.keys() - self.empty.keys():
-                container.pop(key, None)
-            container.update(self.empty)
-        else:
-            container[:] = self.empty
-        strays = parts.parts_of(snapshot)
-        del snapshot
-        _close_unshared(strays)
+    def copy(self, array: Any) -> Any:
+        if not memory.is_large(array):
+            return memory.duplicate(array)
+        with self._lock:
+            if id(array) not in self._known:
+                self._known[id(array)] = array, memory.copier(array)
+        return self._known[id(array)][1]()
 
 
 class Copy:
     """Owned by one worker thread, which also disposes of it."""
 
-    def __init__(self, survey: Survey, vacancies: list[Vacancy]) -> None:
-        self._survey = survey
+    def __init__(
+        self, survey: Survey, copiers: Copiers | None = None, keep: Collection[int] = ()
+    ) -> None:
+        """The objects whose ids are in `keep` are used as they are."""
+        self._survey, self._copiers, self._keep = survey, copiers or Copiers(), keep
         self._twins: dict[int, Any] = {}
-        self._watched = vacancies
-        self._tables: list[Any] = []
+        self._sources: dict[int, Any] = {}
+        """The original of each twin."""
+        self._deep: set[int] = set()
+        self._private: dict[type, list[Any]] = {}
+        self._trials: list[tuple[Any, Any, Any, Any]] | None = None
 
     def of(self, value: Any) -> Any:
         node = self._survey.nodes.get(id(value))
-        if node is None:
+        if node is None or id(value) in self._keep:
             return value
         if id(value) in self._twins:
             return self._twins[id(value)]
+        if node.deep:
+            return self._duplicate(value)
         if node.duplicate is not None:
-            twin = node.duplicate(value)
-        elif parts.is_frozen(value):
-            twin = parts.assemble(value, {key: self.of(part) for key, part in node.parts.items()})
+            return self._adopt(value, node.duplicate(value))
+        if node.later is not None:
+            return self._adopt(value, private.lazily(value, functools.partial(self._later, node)))
+        if parts.is_frozen(value):
+            made = {key: self.of(part) for key, part in node.parts.items()}
+            return self._adopt(value, parts.assemble(value, made))
+        own = [key for key, part in node.parts.items() if id(part) in self._survey.nodes]
+        twin = self._adopt(value, parts.blank(value, node.parts, own))
+        for key in own:
+            parts.assign(twin, key, self.of(node.parts[key]))
+        return self._fit(twin)
+
+    def _later(self, node: Any, part: Any) -> Any:
+        if id(part) not in self._sources:
+            self._survey.visit_later(part, node.later)
+        return self.of(part)
+
+    def _adopt(self, value: Any, twin: Any) -> Any:
+        twin = self._twins.setdefault(id(value), twin)
+        self._sources[id(twin)] = value
+        return twin
+
+    def original_of(self, value: Any) -> Any:
+        return self._sources.get(id(value), value)
+
+    def owns(self, value: Any, holder: Any = None, key: Any = None) -> bool:
+        if id(value) in self._sources or holder is None:
+            return id(value) in self._sources
+        source = self._sources.get(id(holder), _NOTHING)
+        if source is _NOTHING or memory.is_array(source):
+            return True  # this worker made its holder, and so in all likelihood it too
+        node = self._survey.nodes.get(id(source))
+        if isinstance(source, CONTAINERS) and len(source) > _SMALL_CONTAINER:
+            with contextlib.suppress(LookupError, TypeError):
+                return (source.get(key) if isinstance(source, dict) else source[key]) is not value  # type: ignore[index]
+            return True
+        inherited = node.parts if node is not None and node.parts else parts.contents(source)
+        return id(value) not in map(id, inherited.values())
+
+    # Private data
+
+    def make_private(self, attributes: Collection[tuple[type, Any]]) -> None:
+        """From now on, every twin of such a class has its own data under that attribute."""
+        self._private = {}
+        for kind, key in attributes:
+            self._private.setdefault(kind, []).append(key)
+        for twin in list(self._twins.values()):
+            self._fit(twin, trying=False)
+
+    def _fit(self, twin: Any, trying: bool = True) -> Any:
+        if keys := self._private.get(type(twin)):
+            held = parts.parts_of(twin)
+            for key in keys:
+                if key in held and type(twin) not in parts.CALLABLES:
+                    parts.assign(twin, key, self.deep(held[key]))
+        if trying and self._trials is not None:
+            self._try(twin, self._trials)
+        return twin
+
+    def deep(self, value: Any) -> Any:
+        """This worker's own `value`, with all the containers and arrays inside it."""
+        if type(value) in ATOMS:
+            return value
+        twin = value if id(value) in self._sources else self._twins.get(id(value), _NOTHING)
+        if twin is _NOTHING:
+            node = self._survey.nodes.get(id(value))
+            held = node is not None and not isinstance(value, tuple | functools.partial)
+            twin = self.of(value) if held else self._duplicate(value)
+        if id(twin) in self._sources and id(twin) not in self._deep:
+            self._deep.add(id(twin))
+            if isinstance(twin, CONTAINERS) and not isinstance(twin, private.Lazy):
+                private.refill(twin, self.deep)
+            elif isinstance(twin, tuple):
+                return self._duplicate(twin)
+        return twin
+
+    def _duplicate(self, value: Any) -> Any:
+        kind = type(value)
+        if memory.is_array(value):
+            twin = value if memory.is_meant_to_be_shared(value) else self._copiers.copy(value)
+        elif isinstance(value, CONTAINERS) and len(value) <= private.LAZY_FROM:
+            return self.deep(self._adopt(value, copy.copy(value)))  # it may lead back to itself
+        elif isinstance(value, (*CONTAINERS, tuple, np.ndarray)) or private.is_table(value):
+            twin = private.lazily(value, self.deep)
+        elif private.is_image(value):
+            twin = private.detached(value)
+        elif kind is CACHE:
+            twin = functools.lru_cache(**value.cache_parameters())(self.of(value.__wrapped__))
+        elif kind is functools.partial:
+            twin = parts.assemble(
+                value, {k: self.deep(v) for k, v in parts.parts_of(value).items()}
+            )
+        elif roles.can_be_copied(value):
+            return self._fit(self._adopt(value, parts.blank(value, parts.parts_of(value), [])))
         else:
-            own = [key for key, part in node.parts.items() if id(part) in self._survey.nodes]
-            twin = self._twins[id(value)] = parts.blank(value, node.parts, own)
-            for key in own:
-                parts.assign(twin, key, self.of(node.parts[key]))
-        return self._twins.setdefault(id(value), twin)
+            twin = value
+        if twin is not value:
+            self._deep.add(id(twin := self._adopt(value, twin)))
+        return twin
 
     @contextlib.contextmanager
     def keeping_changes(self) -> Iterator[None]:
         """Small shared containers that the block changes become this worker's own."""
-        places = [place for place in self._survey.small if id(place.holder) in self._twins]
-        trials = {id(place.value): copy.copy(place.value) for place in places}
-        before = {key: parts.parts_of(trial) for key, trial in trials.items()}
-        for place in places:
-            parts.assign(self.of(place.holder), place.key, trials[id(place.value)])
-        yield
-        for place in places:
-            holder, trial = self.of(place.holder), trials[id(place.value)]
-            kept = parts.parts_of(holder).get(place.key) is trial
-            if kept and _same(parts.parts_of(trial), before[id(place.value)]):
-                parts.assign(holder, place.key, place.value)
-            else:
-                self._tables.append(trial)
-                self._watched = [v for v in self._watched if v.place is not place]
+        self._trials = trials = []
+        try:
+            for twin in list(self._twins.values()):
+                self._try(twin, trials)
+            yield
+        finally:
+            self._trials = None
+        for holder, key, shared, before in trials:
+            trial = self._twins.get(id(shared), _NOTHING)
+            if trial is not _NOTHING and not parts.same(parts.contents(trial), before):
+                continue
+            if trial is _NOTHING or parts.parts_of(holder).get(key) is trial:
+                parts.assign(holder, key, shared)
+        for *_, shared, before in trials:
+            trial = self._twins.get(id(shared), _NOTHING)
+            if trial is not _NOTHING and parts.same(parts.contents(trial), before):
+                del self._sources[id(self._twins.pop(id(shared)))]
 
-    def unshare_handles(self) -> bool:
-        """Stop sharing containers that turned out to hold handles.
-
-        Return True if there was one. Whatever the worker has just read may then be wrong.
-        """
-        if not self._watched:
-            return False
-        found = [vacancy for vacancy in self._watched if vacancy.holds_handles()]
-        self._watched = [v for v in self._watched if v not in found and v.unsafe is not False]
-        for vacancy in found:
-            table = copy.copy(vacancy.empty)
-            self._tables.append(table)
-            parts.assign(self.of(vacancy.place.holder), vacancy.place.key, table)
-            vacancy.restore()
-        return bool(found)
+    def _try(self, twin: Any, trials: list[tuple[Any, Any, Any, Any]]) -> None:
+        if parts.is_frozen(twin) or type(twin) in parts.CALLABLES or isinstance(twin, private.Lazy):
+            return
+        if isinstance(twin, CONTAINERS) and len(twin) > _SMALL_CONTAINER:
+            return
+        for key, part in parts.parts_of(twin).items():
+            table = type(part) in (*parts.MAPPINGS, list) and len(part) <= _SMALL_CONTAINER
+            if table and id(part) not in self._sources:
+                parts.assign(twin, key, trial := self._adopt(part, copy.copy(part)))
+                trials.append((twin, key, part, parts.contents(trial)))
 
     def dispose(self) -> None:
-        """Close what this copy opened, and keep its `__del__` from closing anything else."""
-        owned = [twin for key, twin in self._twins.items() if not self._survey.nodes[key].duplicate]
-        for twin in owned + self._tables:
-            if parts.is_frozen(twin) or type(twin) in parts.CALLABLES:
-                continue
-            opened = {
-                k: part for k, part in parts.parts_of(twin).items() if handles.is_unsafe(part)
-            }
-            for key in opened:
-                parts.assign(twin, key, None)
-            _close_unshared(opened)
-            if hasattr(type(twin), "__del__"):
-                _disarm(twin)
-        self._twins.clear()
-        self._tables.clear()
-
-
-def _same(one: parts.Parts, other: parts.Parts) -> bool:
-    return one.keys() == other.keys() and all(part is other[key] for key, part in one.items())
-
-
-def _close_unshared(candidates: parts.Parts) -> None:
-    """Close the handles that nothing but `candidates` refers to."""
-    candidates[_close_unshared] = object()
-    alone = sys.getrefcount(candidates[_close_unshared])
-    own = {key: _self_references(type(candidates[key])) for key in candidates}
-    for key in sorted(own, key=own.__getitem__):  # cursors first, as they hold their connection
-        others = sys.getrefcount(candidates[key]) - alone - own[key]
-        if handles.is_unsafe(candidates[key]) and others <= 0:
-            with contextlib.suppress(Exception):
-                candidates[key].close()
-        del candidates[key]
-
-
-@cached
-def _self_references(kind: type) -> int:
-    """A sqlite3 connection is held by its own statement cache."""
-    if ("sqlite3", "Connection") not in handles.names_of(kind):
-        return 0
-    fresh: list[Any] = [sys.modules["sqlite3"].connect(":memory:"), object()]
-    count = sys.getrefcount(fresh[0]) - sys.getrefcount(fresh[1])
-    fresh[0].close()
-    return count
-
-
-def _disarm(twin: Any) -> None:
-    try:
-        object.__setattr__(twin, "__class__", _without_finaliser(type(twin)))
-    except Exception:
-        # The class refuses a subclass, so an emptied twin is kept alive for good instead.
-        for key in parts.parts_of(twin):
-            parts.assign(twin, key, None)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(twin))
-
-
-@cached
-def _without_finaliser(kind: type) -> type:
-    namespace = {"__slots__": (), "__del__": lambda self: None, "__module__": kind.__module__}
-    return type(kind)(kind.__name__, (kind,), namespace)
+        self._sources.clear()
+        twins, self._twins = list(self._twins.values()), {}
+        disposal.dispose(twins)

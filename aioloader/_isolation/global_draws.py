@@ -8,7 +8,7 @@ import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from aioloader._errors import warn
-from aioloader._isolation import patching
+from aioloader._isolation import kept_generators, patching
 from aioloader._isolation.generators import GLOBALS, Kind
 from aioloader._isolation.rng_context import RNG_CONTEXT, call
 
@@ -66,6 +66,8 @@ def install() -> None:
             if name in aliases or getattr(function, "__self__", None) is GLOBALS[kind]:
                 address = f"{module.__name__}:{name}"
                 patching.replace(function, Routed(function, kind, aliases.get(name, name), address))
+    # scikit-learn and scipy take this object when they are given no seed.
+    patching.replace(GLOBALS["numpy"], kept_generators.stand_in(GLOBALS["numpy"], ""))
 
 
 class LeakWatch:

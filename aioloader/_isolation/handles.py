@@ -42,6 +42,10 @@ def names_of(kind: type) -> frozenset[tuple[str, str]]:
     return frozenset((str(c.__module__).partition(".")[0], c.__name__) for c in kind.__mro__)
 
 
+def is_unsafe_kind(kind: type) -> bool:
+    return issubclass(kind, io.IOBase) or not _UNSAFE.isdisjoint(names_of(kind))
+
+
 def is_unsafe(value: object) -> bool:
     kind: type = type(value)
     if issubclass(kind, io.IOBase):

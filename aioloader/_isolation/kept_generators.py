@@ -6,7 +6,7 @@ is the generator that it replaced, and it pickles as that generator.
 
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,15 @@ class Kept:
     original: Any
     salt: str
 
+    @property
+    def name(self) -> Hashable:
+        """With no salt, it stands for a global generator, and shares that one's stream."""
+        return id(self) if self.salt else self.kind
+
     def current(self) -> Any:
         context = routing()
         return (
-            self.original if context is None else context.generator(self.kind, id(self), self.salt)
+            self.original if context is None else context.generator(self.kind, self.name, self.salt)
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -37,7 +42,7 @@ def _forward(method: str) -> Callable[..., Any]:
         context = routing()
         if context is None:
             return getattr(self.original, method)(*args, **kwargs)
-        return call(context, self.kind, id(self), self.salt, method, args, kwargs)
+        return call(context, self.kind, self.name, self.salt, method, args, kwargs)
 
     forwarded.__name__ = method
     return forwarded
@@ -77,12 +82,19 @@ class _KeptTorch(Kept, torch.Generator):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return pickle.loads, (pickle.dumps(torch.Generator().set_state(self.get_state())),)
+        return torch.Generator().set_state(self.get_state()).__reduce__()  # type: ignore[return-value]
 
 
 _FORWARDING = {
     kind: _forwarding(base, kind) for base, kind in generators.KINDS.items() if kind != "torch"
 }
+
+
+def can_stand_in(generator: Any) -> bool:
+    """The kernels know torch's global generator, and draws on a GPU are not routed."""
+    if isinstance(generator, torch.Generator):
+        return generator.device.type == "cpu" and not generators.is_global(generator)
+    return True
 
 
 def stand_in(generator: Any, salt: str) -> Any:
@@ -96,6 +108,7 @@ def stand_in(generator: Any, salt: str) -> Any:
     elif kind == "python":
         kept = random.Random.__new__(_FORWARDING[kind])
     else:
-        kept = _FORWARDING[kind](np.random.PCG64(0))
+        # numpy's own functions look at the global generator's bits without calling it.
+        kept = _FORWARDING[kind](np.random.PCG64(0) if salt else generator._bit_generator)
     kept.original, kept.salt = generator, salt
     return kept

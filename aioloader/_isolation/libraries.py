@@ -26,6 +26,9 @@ def adapt(names_used: Container[str]) -> None:
         else:
             _adapted.add("lmdb")
             lmdb.open = _LmdbOpener(lmdb.open)  # type: ignore[attr-defined]
+    if "monai" not in _adapted and "monai.transforms.inverse" in sys.modules:
+        _adapted.add("monai")
+        vars(sys.modules["monai.transforms.inverse"])["id"] = _id_of_original
     if "fsspec" not in _adapted and hasattr(sys.modules.get("fsspec.asyn"), "reset_lock"):
         _adapted.add("fsspec")
         patching.redirect(sys.modules["fsspec.asyn"].reset_lock, _keep_fsspec_loop)
@@ -48,6 +51,12 @@ def copy_tokenizer(original: Any) -> Any:
         if repr(sorted(twin.get_added_tokens_decoder().items())) == repr(sorted(added.items())):
             return twin
     return copy.deepcopy(original)
+
+
+def _id_of_original(value: Any) -> int:
+    """MONAI inverts only what the same `id()` applied, which a fork keeps and a copy does not."""
+    identity = IDENTITY.get()
+    return id(value if identity is None else identity.copy.original_of(value))
 
 
 def _keep_fsspec_loop(original: Any) -> None:

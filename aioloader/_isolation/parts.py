@@ -58,10 +58,25 @@ def parts_of(value: Any) -> Parts:
     return found
 
 
+def contents(value: Any) -> Parts:
+    """Like `parts_of`, also for subclasses of the containers, whose own methods are not called."""
+    if isinstance(value, dict):
+        ordered = isinstance(value, collections.OrderedDict)
+        return dict((collections.OrderedDict if ordered else dict).items(value))
+    for base in (tuple, *SEQUENCES):
+        if isinstance(value, base):
+            return dict(enumerate(list(base.__iter__(value))))  # type: ignore[attr-defined]
+    return {} if isinstance(value, set | bytearray) else parts_of(value)
+
+
+def same(one: Parts, other: Parts) -> bool:
+    return one.keys() == other.keys() and all(part is other[key] for key, part in one.items())
+
+
 def assign(value: Any, key: Any, part: Any) -> bool:
     """Set one part of `value` in place. Return False if it cannot be changed."""
     kind = type(value)
-    if kind in MAPPINGS or kind in SEQUENCES:
+    if isinstance(value, (dict, *SEQUENCES)):
         value[key] = part
     elif kind is FunctionType:
         _cells(value)[key].cell_contents = part

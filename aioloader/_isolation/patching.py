@@ -2,16 +2,20 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from aioloader._isolation import compiler
 
-_FOUNDATION = (sys.stdlib_module_names - {"random"}) | {"numpy", "sympy", "torch"}
+_FOUNDATION = (sys.stdlib_module_names - {"random", "signal"}) | {"numpy", "sympy", "torch"}
 
 _replacements: dict[int, tuple[object, object]] = {}
 _scanned: list[str] = []
+_bound: dict[tuple[int, str], tuple[dict[str, Any], str, object, object]] = {}
+_users: set[object] = set()
+_lock = threading.RLock()
 
 
 def redirect(function: Any, replacement: Callable[..., Any]) -> None:
@@ -42,32 +46,65 @@ async def _async_trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
 
 def replace(original: object, replacement: object) -> None:
     """Have `rebind` put `replacement` wherever a module's global is `original`."""
-    _replacements[id(original)] = (original, replacement)
-    _scanned.clear()
+    with _lock:
+        _replacements[id(original)] = _replacements[id(replacement)] = (original, replacement)
+        _scanned.clear()
 
 
 def replacement_for(value: object) -> object | None:
     pair = _replacements.get(id(value))
-    return pair[1] if pair else None
+    return pair[1] if pair and pair[0] is value else None
 
 
 def rebind(again: Iterable[str] = ()) -> None:
-    """Apply the replacements to modules not yet scanned, and to those named in `again`."""
+    """Find the globals to replace in modules not yet scanned, and in those named in `again`."""
     if not _replacements:
         return
-    loaded = list(sys.modules)
-    names = {*again} if loaded == _scanned else {*loaded}.difference(_scanned).union(again)
-    targets = set(_replacements)
-    for name in filter(_may_bind, names):
-        module = sys.modules.get(name)
-        if not issubclass(type(module), ModuleType):
-            continue
-        namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
-        if not targets.isdisjoint(map(id, list(namespace.values()))):
-            for key, value in list(namespace.items()):
-                if id(value) in targets:
-                    namespace[key] = replacement_for(value)
-    _scanned[:] = loaded
+    with _lock:
+        loaded = list(sys.modules)
+        names = {*again} if loaded == _scanned else {*loaded}.difference(_scanned).union(again)
+        targets = set(_replacements)
+        for name in filter(_may_bind, names):
+            module = sys.modules.get(name)
+            if not issubclass(type(module), ModuleType):
+                continue
+            namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
+            if not targets.isdisjoint(map(id, list(namespace.values()))):
+                for key, value in list(namespace.items()):
+                    if id(value) in targets:
+                        _bound[id(namespace), key] = (namespace, key, *_replacements[id(value)])
+        _scanned[:] = loaded
+        _apply()
+
+
+def hold(user: object) -> None:
+    """Keep the replacements in place until `release`. At other times they cost nothing."""
+    with _lock:
+        idle = not _users
+        _users.add(user)
+        if idle:
+            _apply()
+
+
+def release(user: object) -> None:
+    """It may run in a finaliser, inside the lock."""
+    with _lock:
+        held = user in _users
+        _users.discard(user)
+        if held and not _users:
+            _apply()
+
+
+def _apply() -> None:
+    for namespace, key, original, replacement in list(_bound.values()):
+        old, new = (original, replacement) if _users else (replacement, original)
+        if namespace.get(key) is old:
+            namespace[key] = new
+
+
+def after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
 def _may_bind(name: str) -> bool:

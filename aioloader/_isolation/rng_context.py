@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from aioloader._isolation import generators
+from aioloader._isolation import generators, patching
 from aioloader._isolation.generators import Kind
 from aioloader._seeds import derive
 
@@ -49,6 +49,10 @@ class RngContext:
         """Use `generator`, which user code has seeded, from here on."""
         self.made = {**(self.made or {}), name: generator}
         self.seeded = tuple({*self.seeded, name})
+
+    def go_back(self, made: dict[Hashable, Any], seeded: tuple[Hashable, ...]) -> None:
+        """Forget the seeding since it had these."""
+        self.made, self.seeded = made, seeded
 
     def dump(self) -> dict[str, Any]:
         """The states of the global generators' stand-ins that outlast a sample."""
@@ -132,4 +136,8 @@ def run_in(context: RngContext | None, action: Callable[..., T], *args: Any) -> 
     """Call `action` with its draws sent to `context`, which not even Ctrl-C can leave in place."""
     variables = copy_context()
     variables.run(RNG_CONTEXT.set, context)
-    return variables.run(action, *args)
+    try:
+        patching.hold(variables.run)
+        return variables.run(action, *args)
+    finally:
+        patching.release(variables.run)

@@ -3,18 +3,23 @@
 import enum
 import sys
 import threading
-from collections.abc import Mapping
+from asyncio import AbstractEventLoop
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from types import ModuleType, SimpleNamespace
+from functools import cached_property
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 
 from torch.utils.data import DataLoader, Dataset
 
 from aioloader._isolation.handles import is_unsafe, names_of
 from aioloader._isolation.parts import MAPPINGS, Parts, cached, is_plain, parts_of
+from aioloader._isolation.statements import asks_for_keys, sets_attributes
 
 _BULK_PACKAGES = {"dask", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy", "xarray", "zarr"}
-_NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor)
+_NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor, AbstractEventLoop)
 _FEW = 8
+_CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
+_ASSIGNS = compile("self.value = value", "<cached_property>", "exec")
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.local)
 
@@ -55,6 +60,26 @@ def has_lock(fields: Parts) -> bool:
     return any(issubclass(type(part), LOCKS) for part in fields.values())
 
 
+def can_be_copied(value: object) -> bool:
+    """Whether a new object with the same attributes can stand in for it."""
+    kind = type(value)
+    if kind is SimpleNamespace:
+        return True
+    if not is_plain(kind) or issubclass(kind, _NEVER_COPIED) or is_unsafe(value):
+        return False
+    own = package_of(kind) not in sys.stdlib_module_names or issubclass(kind, Mapping)
+    return own and not has_lock(parts_of(value))
+
+
+def is_record(value: object) -> bool:
+    """Whether it is an object that only holds data, so that a copy of it is as good."""
+    kind = type(value)
+    acts = (
+        issubclass(kind, Dataset | BaseException) or _is_callable(kind) or hasattr(kind, "__del__")
+    )
+    return not acts and can_be_copied(value) and bool(parts_of(value))
+
+
 def wrapped_handles(value: object) -> Parts:
     """The unsafe handles that an object keeps in its own attributes, with no lock beside them."""
     if not is_plain(type(value)) or issubclass(type(value), _NEVER_COPIED):
@@ -81,10 +106,34 @@ def is_native_tokenizer(kind: type) -> bool:
     return ("tokenizers", "Tokenizer") in names_of(kind)
 
 
+@cached
+def changes_itself(kind: type) -> bool:
+    """Whether a method other than the constructor assigns an attribute."""
+    return any(map(sets_attributes, _code_of(kind)))
+
+
+@cached
+def is_memo(kind: type, attribute: str) -> bool:
+    """Whether a method asks if `attribute` has a key."""
+    return any(asks_for_keys(code, attribute) for code in _code_of(kind))
+
+
+def _code_of(kind: type) -> Iterator[CodeType]:
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if package_of(base) != "torch" else ():
+            if isinstance(member, cached_property):
+                yield _ASSIGNS
+            function = member.fget if isinstance(member, property) else member
+            while isinstance(function, FunctionType) and name not in _CONSTRUCTORS:
+                yield function.__code__
+                function = vars(function).get("__wrapped__")
+
+
 def _is_callable(kind: type) -> bool:
     return any("__call__" in vars(base) for base in kind.__mro__)
 
 
+@cached
 def is_users(module: str) -> bool:
     """Whether a module is the program's own, as opposed to installed or standard."""
     if module.partition(".")[0] in sys.stdlib_module_names:

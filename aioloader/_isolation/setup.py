@@ -14,6 +14,7 @@ from aioloader._isolation import (
     global_draws,
     kept_generators,
     libraries,
+    main_thread,
     parts,
     patching,
     rng_context,
@@ -23,6 +24,7 @@ from aioloader._isolation import (
     vision,
     worker_info,
 )
+from aioloader._isolation.observation import tracing
 from aioloader._isolation.survey import Place, Survey, generator_in
 
 _ROUTING = (
@@ -45,7 +47,8 @@ def install(route_draws: bool) -> None:
         if "workers" not in _installed:
             _installed.add("workers")
             worker_info.install()
-            for module in (*_ROUTING, _seeds, worker_info):
+            main_thread.install()
+            for module in (*_ROUTING, _seeds, tracing, worker_info):
                 compiler.exempt_module(module)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_after_fork)
@@ -64,13 +67,13 @@ def adapt_libraries(survey: Survey) -> None:
         libraries.adapt(names)
 
 
-def route_kept(name: str, root: Any) -> Survey | None:
+def route_kept(name: str, root: Any, thorough: bool = False) -> Survey | None:
     """Route the generator objects and early-bound random functions that `root` holds.
 
     Return the survey of `root` if there were none, so that it still holds.
     """
     with _lock:
-        survey = Survey()
+        survey = Survey(thorough=thorough, route=route_kept)
         survey.add(name, root)
         patching.rebind(survey.modules)
         if torch_draws.is_installed():
@@ -123,5 +126,6 @@ def _after_fork() -> None:
     """A process forked from a worker thread is not that worker."""
     global _lock
     _lock = threading.RLock()
+    patching.after_fork()
     rng_context.RNG_CONTEXT.set(None)
     worker_info.IDENTITY.set(None)

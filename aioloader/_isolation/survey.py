@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-import re
+import threading
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aioloader._isolation import generators, handles, parts, patching, roles
+from aioloader._isolation import generators, handles, memory, parts, patching, roles
 from aioloader._isolation.global_draws import Routed
 from aioloader._isolation.kept_generators import Kept
 from aioloader._isolation.libraries import copy_tokenizer
+from aioloader._isolation.private import ATOMS, LAZY_FROM
 from aioloader._isolation.roles import Role, is_native_tokenizer, package_of, role_of
+from aioloader._isolation.skimming import skim
+from aioloader._sizes import size_of
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_TABLES = (*parts.MAPPINGS, list)
 _TINY_CONTAINER = 32
 _SMALL_CONTAINER = 256
 _SMALL_ARRAY_BYTES = 1 << 20
-_LONGEST_WATCHED = 4096
+_STREAM_BYTES = 32 << 20
 _SAMPLED = 4
 _DEEPEST = 64
 _CONSUMING = ("__next__", "__anext__", "get_nowait", "recv")
-_FOR_SHARING = re.compile("cache|memo|client|pool|session", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -37,6 +37,10 @@ class Node:
     parts: dict[Any, Any] = field(default_factory=dict)
     duplicate: Callable[[Any], Any] | None = None
     """Copies `value` in one step, where no part of it needs a copy of its own."""
+    deep: bool = False
+    """All the data in it is copied."""
+    later: Any = None
+    """For a long container, the context in which each part is visited when a worker needs it."""
 
 
 class Place(NamedTuple):
@@ -60,28 +64,45 @@ class _Context(NamedTuple):
 
 
 class Survey:
-    def __init__(self, *, shared: Container[int] = (), stream: Any = None) -> None:
-        """`shared` has ids of objects not to copy. All containers in `stream` are its state."""
+    def __init__(
+        self,
+        *,
+        shared: Container[int] = (),
+        stream: Any = None,
+        thorough: bool = False,
+        route: Callable[[str, Any], object] | None = None,
+    ) -> None:
+        """`shared` has ids of objects not to copy. All containers in `stream` are its state.
+
+        `thorough`: helper objects are copied even if their own methods never change them.
+        `route` is given each part that is visited later.
+        """
         self.nodes: dict[int, Node] = {}
         self.handles: dict[str, Any] = {}
         self.generators: list[Place] = []
         self.early_bound: list[Place] = []
         self.salts: set[str] = set()
         """Those of the generators that are routed already."""
-        self.vacant: list[Place] = []
-        """Shared containers with room in them, where a worker may later put a handle."""
-        self.small: list[Place] = []
-        """Shared containers that are cheap to copy for a worker that changes them."""
         self.modules: set[str] = set()
         self.classes: set[type] = set()
         self._shared = shared
-        self._stream = stream
+        self._stream, self._thorough, self._route = stream, thorough, route
+        self._stream_bytes: float = _STREAM_BYTES
+        self._lock = threading.Lock()
         self._in_stream = False
         self._seen: dict[int, Any] = {}
 
     def add(self, name: str, root: Any) -> None:
         self._in_stream = root is self._stream
         self._visit(root, _Context(name, type(root), scratch=False))
+
+    def visit_later(self, part: Any, context: _Context) -> None:
+        """Called by any worker, for a part of a long container."""
+        with self._lock:
+            if id(part) not in self._seen and type(part) not in ATOMS:
+                if self._route is not None:
+                    self._route("dataset", part)
+                self._visit(part, context)
 
     @property
     def consumable(self) -> bool:
@@ -94,7 +115,7 @@ class Survey:
     def _visit(self, value: Any, context: _Context) -> bool:
         """Return whether workers get their own `value`."""
         kind = type(value)
-        if id(value) in self._seen or kind in _ATOMS or context.depth > _DEEPEST:
+        if id(value) in self._seen or kind in ATOMS or context.depth > _DEEPEST:
             return id(value) in self.nodes
         self._seen[id(value)] = value
         if handles.is_unsafe(value):
@@ -123,15 +144,19 @@ class Survey:
             order = kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "iuUSO"
             if order or kind in (set, bytearray):  # a stream may shuffle it in place
                 return copy.copy
-        if context.scratch:
-            if kind in (set, bytearray) and len(value) <= _SMALL_ARRAY_BYTES:
-                return copy.copy
-            if kind is np.ndarray and value.nbytes <= _SMALL_ARRAY_BYTES:
-                return copy.copy
-            if kind is torch.Tensor and value.is_cpu and not value.requires_grad:
-                small = value.numel() * value.element_size() <= _SMALL_ARRAY_BYTES
-                return torch.clone if small else None
+        if context.scratch and kind in (set, bytearray) and len(value) <= _SMALL_ARRAY_BYTES:
+            return copy.copy
+        if kind in (np.ndarray, torch.Tensor) and memory.is_array(value):
+            small = context.scratch and value.nbytes <= _SMALL_ARRAY_BYTES
+            wanted = (small or self._fits_stream(value)) and not getattr(value, "requires_grad", 0)
+            return memory.duplicate if wanted and not memory.is_meant_to_be_shared(value) else None
         return None
+
+    def _fits_stream(self, data: Any) -> bool:
+        """What a running iterator holds cannot be copied when it is seen to change it."""
+        fits = self._in_stream and (size := size_of(data)) <= self._stream_bytes
+        self._stream_bytes -= size if fits else 0
+        return fits
 
     def _visit_object(self, value: Any, context: _Context) -> None:
         kind = type(value)
@@ -141,11 +166,9 @@ class Survey:
             return
         always = True
         if role is Role.HELPER and context.depth:
-            fields = parts.parts_of(value)
-            if roles.has_lock(fields):
+            if roles.has_lock(parts.parts_of(value)):
                 return
-            if _FOR_SHARING.search(kind.__name__ + context.path.rpartition(".")[2]):
-                always = any(part is None for part in fields.values())  # room for a lazy handle
+            always = self._thorough or self._in_stream or roles.changes_itself(kind)
         if kind not in self.classes:
             self._visit_class(kind, context.path)
         scratch = role is Role.TRANSFORM or (role is Role.HELPER and context.scratch)
@@ -170,10 +193,23 @@ class Survey:
         mutable = not issubclass(type(value), tuple)
         small = len(value) <= _SMALL_CONTAINER
         own = mutable and (self._in_stream or (context.scratch and small))
-        if self._worth_opening(value, context, small):
+        if not self._worth_opening(value, context, small):
+            if own:
+                deep = self._fits_stream(value)
+                self.nodes[id(value)] = Node(value, duplicate=copy.copy, deep=deep)
+        elif not self._put_off(value, context):
             self._visit_parts(value, context, own)
-        elif own:
-            self.nodes[id(value)] = Node(value, duplicate=copy.copy)
+
+    def _put_off(self, container: Any, context: _Context) -> bool:
+        if len(container) <= LAZY_FROM or type(container) not in (list, dict) or self._in_stream:
+            return False
+        found = skim(container.values() if isinstance(container, dict) else container)
+        if found is not None:
+            for kind in found.classes - self.classes:
+                self._visit_class(kind, context.path)
+            self.modules |= found.modules
+            self.nodes[id(container)] = Node(container, later=context._replace(depth=1, place=None))
+        return found is not None
 
     def _worth_opening(self, container: Any, context: _Context, small: bool) -> bool:
         """Bulk data is judged by its first elements, so a walk costs the same at any size."""
@@ -183,7 +219,7 @@ class Survey:
         first = list(itertools.islice(values, _SMALL_CONTAINER if small else _SAMPLED))
         for number, value in enumerate(first):
             kind = type(value)
-            if kind not in _ATOMS and (
+            if kind not in ATOMS and (
                 kind in parts.CALLABLES
                 or kind in generators.KINDS
                 or issubclass(kind, Kept)
@@ -201,23 +237,19 @@ class Survey:
             self.nodes[id(value)] = node  # before its parts, which may point back at it
         keyed = isinstance(value, (*parts.MAPPINGS, *parts.SEQUENCES, tuple))
         for key, part in node.parts.items():
-            if type(part) in _ATOMS:
+            if type(part) in ATOMS:
                 continue
             path = f"{context.path}[{key!r}]" if keyed else f"{context.path}.{key}".rstrip(".")
             place = Place(value, key, part, path, context.owner.__qualname__, context.place)
             if self._is_random(place):
                 continue
-            scratch = context.scratch and not _FOR_SHARING.search(str(key))
+            memo = type(part) in parts.MAPPINGS and not keyed and context.scratch
+            scratch = context.scratch and not (memo and roles.is_memo(type(value), key))
             if type(value) is FunctionType and self._is_bystander(part):
                 self._note_wrapped(part, path)
                 continue
             if self._visit(part, _Context(path, context.owner, scratch, context.depth + 1, place)):
                 self.nodes[id(value)] = node
-            elif type(part) in _TABLES and id(value) in self.nodes and not parts.is_frozen(value):
-                if _has_room(part):
-                    self.vacant.append(place)
-                if len(part) <= _SMALL_CONTAINER:
-                    self.small.append(place)
 
     def _is_bystander(self, value: Any) -> bool:
         """A closure captures whatever is around it; its plain objects are left shared."""
@@ -226,7 +258,7 @@ class Survey:
     def _is_random(self, place: Place) -> bool:
         if type(place.value) is Routed:
             return True
-        if patching.replacement_for(place.value) is not None:
+        if callable(place.value) and patching.replacement_for(place.value) is not None:
             self.early_bound.append(place)
             return True
         generator = generator_in(place.value)
@@ -243,10 +275,3 @@ class Survey:
 def generator_in(value: Any) -> Any:
     """The object that a bound method belongs to, or else `value`."""
     return value.__self__ if type(value) in (MethodType, BuiltinMethodType) else value
-
-
-def _has_room(value: Any) -> bool:
-    if len(value) > _LONGEST_WATCHED:
-        return False
-    empty = [part is None for part in (value.values() if isinstance(value, dict) else value)]
-    return all(empty) or (isinstance(value, dict) and len(value) <= _TINY_CONTAINER and any(empty))

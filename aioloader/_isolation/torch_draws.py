@@ -18,7 +18,7 @@ import torch
 from torch.utils import _python_dispatch
 
 from aioloader._errors import warn
-from aioloader._isolation import generators, single_draws
+from aioloader._isolation import generators, patching, single_draws
 from aioloader._isolation.patching import redirect
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, routing
 from aioloader._isolation.single_draws import SHORTCUTS, Kernel
@@ -82,13 +82,15 @@ def is_installed() -> bool:
 @contextlib.contextmanager
 def switched_on(wanted: bool = True, user: object = None) -> Iterator[None]:
     """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""
-    if _key is None or not wanted:
+    if not wanted:
         yield
         return
     user, users = user or object(), vars(_thread).setdefault("users", set())
     try:
         users.add(user)
-        _C._dispatch_tls_set_dispatch_key_included(_key, True)
+        patching.hold(user)
+        if _key is not None:
+            _C._dispatch_tls_set_dispatch_key_included(_key, True)
         yield
     finally:
         users.discard(user)
@@ -99,6 +101,7 @@ def switch_off(user: object) -> None:
     """End `user`'s use on this thread, however far an interrupt let it get."""
     users = vars(_thread).setdefault("users", set())
     users.discard(user)
+    patching.release(user)
     if _key is not None:
         _C._dispatch_tls_set_dispatch_key_included(_key, bool(users))
 

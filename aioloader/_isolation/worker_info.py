@@ -1,6 +1,8 @@
 """Makes `torch.utils.data.get_worker_info()` answer for the calling thread."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,7 +15,15 @@ from aioloader._isolation.patching import redirect
 class Identity:
     """Who the running worker is, and whether any code has asked."""
 
-    def __init__(self, id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    def __init__(
+        self,
+        id: int,
+        num_workers: int,
+        seed: int,
+        dataset: Any,
+        warn: Callable[[str, str], None],
+        copy: Any,
+    ) -> None:
         fields: dict[str, Any] = {"id": id, "num_workers": num_workers, "seed": seed}
         if dataclasses.is_dataclass(worker.WorkerInfo) and hasattr(
             worker.WorkerInfo, "worker_method"
@@ -21,6 +31,14 @@ class Identity:
             fields["worker_method"] = "thread"
         self.info = worker.WorkerInfo(**fields, dataset=dataset)
         self.asked = False
+        self.warn, self.copy = warn, copy
+        self.on_exit = contextlib.ExitStack()
+        self._handlers: dict[int, Any] = {}
+
+    def set_handler(self, signal: int, handler: Any, inherited: Any) -> Any:
+        """Return the handler that this worker believes it had."""
+        before, self._handlers[signal] = self._handlers.get(signal, inherited), handler
+        return before
 
 
 IDENTITY: ContextVar[Identity | None] = ContextVar("aioloader.identity", default=None)

@@ -15,13 +15,14 @@ from aioloader._isolation.worker_state import WorkerState
 
 def perform(job: Job, worker: Worker) -> Outcome:
     """Run `job` on this thread."""
-    if worker.state.watches_handles:
-        return worker.state.call(job.step.fetches, _attempt, job, worker)
+    if worker.state.isolation.turns:
+        return worker.state.in_turn(job.step.fetches, _attempt, job, worker)
     return _attempt(job, worker)
 
 
 def _attempt(job: Job, worker: Worker) -> Outcome:
     try:
+        worker.state.refresh()
         return job.step.run(job, worker)
     except BaseException as error:
         return Outcome((), error=error)

@@ -16,8 +16,9 @@ from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._errors import annotated
 from aioloader._isolation import thread_state, torch_draws
+from aioloader._isolation.isolation import Isolation
 from aioloader._isolation.rng_context import RNG_CONTEXT
-from aioloader._isolation.worker_state import Isolation, WorkerState
+from aioloader._isolation.worker_state import WorkerState
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import perform
 from aioloader._runners.pool import PoolThread, Thread, ThreadPool
@@ -175,16 +176,19 @@ class ThreadRunner:
     def wake(self, queue: StageQueue, name: str | None) -> Callable[[], object] | None:
         """Wake one thread at a time. It wakes the next, if there is still a job to start."""
         for worker in self._woken if name is None else ():
-            if queue in worker.queues:
+            if queue in worker.queues and queue.admits(worker):
                 return None
         for worker in reversed(self._idle):  # the most recently used, so that few stay warm
-            if queue in worker.queues and name in (None, worker.name):
+            if queue in worker.queues and (
+                queue.admits(worker) if name is None else name == worker.name
+            ):
                 del self._idle[worker]
                 self._woken.add(worker)
                 worker.wake()
                 return None
         id = len(self.workers)
-        if name is None and id < self._staffing.size and queue in self._queues_of(id):
+        wanted = name is None and queue.admits(None)
+        if wanted and id < self._staffing.size and queue in self._queues_of(id):
             return self._hire(id)
         return None
 

@@ -12,6 +12,7 @@ from aioloader._batching import collate
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue, Venue
 from aioloader._engine.work import Block, Job, Outcome
+from aioloader._isolation.private import ATOMS, detached
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 from aioloader._options import Options
 from aioloader._plan import own_state
@@ -72,17 +73,23 @@ class FetchStep(_Fetch):
         self._batched = batched
 
     def _fetch(self, job: Job, worker: Worker) -> Outcome:
-        block, dataset = job.block, worker.state.dataset
-        if type(dataset) in (list, tuple, range) and len(job.slots) > 1:
+        block, state = job.block, worker.state
+        dataset, listed = state.dataset, type(state.dataset) in (list, tuple, range)
+        if listed and len(job.slots) > 1:
             # None of the user's code runs, so there is nothing to seed or time.
             with contextlib.suppress(LookupError, TypeError):
                 values = list(itemgetter(*itemgetter(*job.slots)(block.indices))(dataset))
+                if state.isolation.detaches and not ATOMS.issuperset(map(type, values)):
+                    values = list(map(detached, values))
                 return Outcome(values, size_of_all(values, 0.0))
 
         context = RngContext(self._key, 0, self._options.isolate_rng)
         # A fetch that was given up on must not write into a delivered batch.
         last = len(block.steps) == 1 and not self._options.guarded
         fetch = partial(_one_of, dataset, block) if self._batched else dataset.__getitem__
+        fetch = state.watched(state.isolation.of_dataset, fetch)
+        if listed and state.isolation.detaches:
+            fetch = partial(_detached_item, dataset)
         return run_each(job, worker, fetch, block.indices, context, last)
 
     def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
@@ -113,12 +120,14 @@ class FetchBlockStep(_Fetch):
         self._planned = planned
 
     def _fetch(self, job: Job, worker: Worker) -> Outcome:
-        return run_to_end(self._call, job.block, worker.state.dataset, False)
+        state = worker.state
+        fetch = state.watched(state.isolation.of_dataset, state.dataset.__getitems__)
+        return run_to_end(self._call, job.block, fetch, False)
 
     def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
-        return self._call(job.block, self._dataset, awaited=True)
+        return self._call(job.block, self._dataset.__getitems__, awaited=True)
 
-    async def _call(self, block: Block, dataset: Any, awaited: bool) -> Outcome:
+    async def _call(self, block: Block, fetch: Any, awaited: bool) -> Outcome:
         began, count, plan = perf_counter(), len(block.indices), block.mark
         size = self._planned if self._planned and plan.drew else count or 1
         while True:
@@ -128,7 +137,7 @@ class FetchBlockStep(_Fetch):
                 context = RngContext(self._key, position, self._options.isolate_rng)
                 RNG_CONTEXT.set(context)
                 try:
-                    part = dataset.__getitems__(block.indices[at : at + size])
+                    part = fetch(block.indices[at : at + size])
                     parts.append(await part if awaited else part)
                 except (StopIteration, StopAsyncIteration) as error:
                     return Outcome((), error=error)
@@ -170,6 +179,10 @@ def _split(samples: Any, block: Block, seconds: float) -> Outcome:
     wanted = set(block.slots)
     values = [sample if slot in wanted else None for slot, sample in enumerate(samples)]
     return Outcome(values, size_of_all(values, seconds))
+
+
+def _detached_item(dataset: Any, index: Any) -> Any:
+    return detached(dataset[index])
 
 
 def _one_of(dataset: Any, block: Block, index: Any) -> Any:

@@ -20,7 +20,7 @@ async def first_digests(
     """Nothing is read where that might use up items of `stream` itself."""
     survey = Survey(stream=stream)
     survey.add("dataset", stream)
-    copy = Copy(survey, [])
+    copy = Copy(survey)
     if survey.consumable or (twin := copy.of(stream)) is stream:
         return []
     RNG_CONTEXT.set(context)

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from aioloader._digests import digest
@@ -21,6 +21,7 @@ from aioloader._plan.cursor import Cursor, ReaderMark, Snapshot
 from aioloader._plan.sampling import Sampling
 from aioloader._sizes import size_of_all
 from aioloader._sources.probe import Closer, first_digests
+from aioloader._sources.refills import Refills
 from aioloader._tree import fingerprints
 from aioloader._tuning.pacer import Pacer
 
@@ -84,6 +85,7 @@ class StreamReader:
         self._snapshot = start.snapshot
         self._digest, self._last = 0, _END
         self._expected: list[int] = []
+        self._refills: Refills | None = None
         self.asked = False
         """Whether the stream looked at its worker info, as one that shards must."""
         self.opening: list[tuple[str, bytes]] | None = None
@@ -123,6 +125,8 @@ class StreamReader:
     async def _open(self, worker: Worker, request: Request) -> None:
         settings, start = self._settings, self._start
         self._worker, self._dataset = worker, (dataset := worker.state.dataset)
+        if settings.awaited or worker.state.isolation.options.num_workers != 0:
+            self._refills = Refills()
         inherited = worker.state.take_init_context()
         if own_state.is_stateful(dataset):
             # Draws are keyed by item, since a restored stream does not replay earlier ones.
@@ -159,7 +163,7 @@ class StreamReader:
         elif start.ended and request.again is None and not self._sampling.endless:
             self._count, self._ended, self._verified = start.items, True, True
         else:
-            self._hold(own_state.begin(dataset))
+            self._begin()
 
     def _restore(self, snapshot: Snapshot) -> None:
         self._count, self._round, self._digest = snapshot.items, snapshot.round, snapshot.digest
@@ -172,7 +176,7 @@ class StreamReader:
             if not self._ended:  # it is from the end of the pass before
                 if self._worker.state.dataset_epoch is not None:
                     self._dataset.set_epoch(self._worker.state.dataset_epoch)
-                self._hold(own_state.begin(self._dataset))
+                self._begin()
                 return
         else:
             self._hold(own_state.begin_at(self._dataset, snapshot.dataset, snapshot.iterator))
@@ -181,6 +185,13 @@ class StreamReader:
             self._keyed.resume(snapshot.generators, snapshot.first, snapshot.opening)
         elif snapshot.generators is not None:
             self._context.load(snapshot.generators)
+
+    def _begin(self) -> None:
+        self._hold(self._watched(own_state.begin)(self._dataset))
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        state = self._worker.state
+        return state.watched(state.isolation.of_dataset, function)  # type: ignore[no-any-return]
 
     def _hold(self, iterator: Any) -> None:
         self._worker.forget(Closer(self._iterator))
@@ -197,7 +208,7 @@ class StreamReader:
         libraries.forget_position(self._dataset)
         if self._keyed is not None:
             self._keyed.begin_round()
-        self._hold(own_state.begin(self._dataset))
+        self._begin()
 
     async def _probe(self) -> None:
         keyed = ItemRngContext(self._context.key, True) if self._keyed else None
@@ -247,13 +258,14 @@ class StreamReader:
         """
         sampling, keyed, group = self._sampling, self._keyed, self._group
         world, awaited, pacer = sampling.world, self._settings.awaited, self._settings.pacer
+        step, refills = self._watched(next), self._refills
         while self._count < count and not self._ended:
             number = self._count * world + len(group)
             if keyed is not None:
                 keyed.begin_item(number)
             if pacer is not None:
                 await self._pace()
-            item = await anext(self._iterator, _END) if awaited else next(self._iterator, _END)
+            item = await anext(self._iterator, _END) if awaited else step(self._iterator, _END)
             if self._deferred or (item is _END and self._may_be_spent):
                 # That was the rest of the iteration that its state came from, not a new one.
                 self._deferred = self._may_be_spent = False
@@ -269,6 +281,8 @@ class StreamReader:
                     group.clear()
                     return
             else:
+                if refills is not None and refills.active:
+                    item = refills.keep(item)
                 self._last, self._may_be_spent = item, False
                 if keyed is not None:
                     keyed.end_item()

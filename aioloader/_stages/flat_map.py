@@ -154,7 +154,8 @@ class FlatMapStep(Step):
             outputs = None
             try:
                 outputs = self._enter(job.block, slot, worker)
-                while (value := next(outputs.iterator, _END)) is not _END:
+                step = worker.state.watched(worker.state.isolation.of_stages[self._number], next)
+                while (value := step(outputs.iterator, _END)) is not _END:
                     room = outputs.add(value) and not worker.stopping
                     if not room or (inline and perf_counter() > began + _INLINE_SECONDS):
                         outputs.pause()

@@ -142,7 +142,7 @@ class MapStep(Step):
 
     def run(self, job: Job, worker: Worker) -> Outcome:
         block = job.block
-        functions = [worker.state.functions[number] for number in self._numbers]
+        functions = [worker.state.stage(number) for number in self._numbers]
         context, last = RngContext(self._keys[0], 0, self._routed), job.at == len(block.steps) - 1
         if len(functions) == 1:
             return run_each(job, worker, functions[0], block.values, context, last)

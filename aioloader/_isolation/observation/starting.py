@@ -1,0 +1,51 @@
+"""Watches `worker_init_fn`, whose changes to the process are meant for one worker alone."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from aioloader._isolation import roles
+from aioloader._isolation.observation.draws import Draws
+from aioloader._isolation.observation.observer import Caller
+from aioloader._isolation.observation.precautions import Precautions
+from aioloader._isolation.observation.remedies import Circumstances, Remedies
+from aioloader._isolation.observation.stored import Change
+from aioloader._isolation.observation.tracing import Trace
+from aioloader._isolation.observation.verdicts import Finding, Hazard
+
+_GIVEN = Circumstances("worker_init_fn", True, True, quiet=False, resumes=False, late=False)
+
+
+def watch(caller: Caller, precautions: Precautions, init: Callable[[int], Any], id: int) -> None:
+    def on_danger(process_wide: bool) -> None:
+        if process_wide:
+            caller.settings.enter()
+
+    trace = Trace(caller, Draws(active=False), on_danger)
+    trace.reach.add_root(init, "worker_init_fn")
+    try:
+        trace.run(init, id)
+    finally:
+        caller.settings.leave()
+    caller.settings.spread()
+    remedies = Remedies(precautions, caller, _GIVEN)
+    for effect in trace.evaluator.effects if caller.settings.own else ():
+        remedies.for_effect(effect)
+    records = list(trace.reach.records.values())
+    findings = [
+        Finding(Hazard.PER_WORKER, record, write.key, write.where)
+        for record in records
+        for write in record.writes
+        if record.variables and not record.own and write.change is not Change.COUNT
+        if _is_personal(record.changes().get(write.key))
+    ]
+    if findings:
+        remedies.for_findings(findings, records)
+    trace.close()
+
+
+def _is_personal(value: Any) -> bool:
+    """A model or client that each worker loads is as good as the next worker's."""
+    return (
+        isinstance(value, int | str | os.PathLike) and type(value) is not bool
+    ) or roles.holds_handle(value)
