@@ -37,6 +37,11 @@ def arguments_of(loader: Any, options: Mapping[str, Any], kind: type) -> dict[st
         )
     check_names(options, kind)
     names = inspect.signature(kind if isinstance(loader, kind) else DataLoader).parameters
+    if not hasattr(loader, "_dataset_kind"):
+        raise TypeError(
+            f"this {type(loader).__name__} never ran DataLoader.__init__, so it has no arguments "
+            "to read. Pass the loader that it wraps, or iterate over it under aioloader.patch()"
+        )
     own = {name: getattr(loader, name) for name in names if name not in _SAMPLING}
     own |= {"dataset": _unwrapped(loader.dataset), "multiprocessing_context": None}
     if own["collate_fn"] is (default_collate if loader._auto_collation else default_convert):
@@ -44,8 +49,8 @@ def arguments_of(loader: Any, options: Mapping[str, Any], kind: type) -> dict[st
     if not options.get("pin_memory", own["pin_memory"]):
         own["pin_memory_device"] = ""
     workers = options.get("num_workers", own["num_workers"])
-    if workers == 0 and "num_workers" in options:
-        own |= _NEED_WORKERS
+    if workers == 0 and ("num_workers" in options or not isinstance(loader, kind)):
+        own |= _NEED_WORKERS  # DataLoader's `num_workers` may be set to 0 after the checks
     elif workers is None and own["prefetch_factor"] == _STOCK_PREFETCH:
         own["prefetch_factor"] = None
     return own | _sampling(loader, own["dataset"], options) | dict(options)

@@ -19,6 +19,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import aioloader
 from aioloader import AioLoader, Budget
+from aioloader._patch.served import PatchedIterator
 from tests.isolation.tools import draws, forks, global_states, seed_all
 from tests.support import AsyncNumbers, Numbers, flat, loader_threads, plain, wait_until
 
@@ -39,6 +40,30 @@ class Lazy:
 
     def __iter__(self):
         return ([random.randrange(12), torch.randint(12, ()).item()] for _ in range(9))
+
+
+class Rewinds:
+    """Its own iterator, as is the one that Lightning puts around a batch sampler to predict."""
+
+    def __iter__(self):
+        self.rest = iter(torch.randperm(12).view(6, 2).tolist())
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+class RewindsAtItsEnd:
+    at = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.at = (self.at + 1) % 7
+        if not self.at:
+            raise StopIteration
+        return [self.at]
 
 
 class Shares(data.IterableDataset):
@@ -250,6 +275,38 @@ def test_arguments_that_aioloader_refuses_fall_back_aloud():
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("settings", [{}, WORKERS])
+@pytest.mark.parametrize("options", [{}, {"num_workers": None}])
+def test_a_sampler_that_is_its_own_iterator_is_read_once_a_pass(settings, options):
+    def epochs(sampler):
+        seed_all(1)
+        loader = DataLoader(range(12), batch_sampler=sampler, **settings)
+        return [flat(itertools.islice(loader, 20)) for _ in range(2)]
+
+    expected = epochs(Rewinds())
+    with aioloader.patch(**options):
+        assert epochs(Rewinds()) == expected
+        assert epochs(RewindsAtItsEnd()) == [[1, 2, 3, 4, 5, 6]] * 2
+
+
+@pytest.mark.parametrize("settings", [WORKERS, PERSISTENT])
+def test_workers_may_be_switched_off_after_the_loader_is_made(settings):
+    loader = make("shuffle", **settings)
+    loader.num_workers = 0
+    expected = train(loader)
+    with aioloader.patch():
+        assert isinstance(iter(loader), PatchedIterator)
+        assert train(loader) == expected
+    assert sorted(flat(AioLoader.from_dataloader(loader))) == list(range(12))
+
+
+def test_as_a_decorator_it_is_refused_and_leaves_no_patch():
+    before = DataLoader._get_iterator
+    with pytest.raises(TypeError, match=r"not a decorator.*with aioloader"):
+        aioloader.patch()(train)
+    assert DataLoader._get_iterator is before
+
+
 def test_a_batch_sampler_may_reuse_its_list():
     def batches(batch):
         for batch[0] in range(6):
@@ -325,6 +382,8 @@ def test_from_dataloader_refuses_or_warns_of_what_it_would_lose():
 
     with pytest.raises(TypeError, match="expected a DataLoader, not range"):
         AioLoader.from_dataloader(range(3))
+    with pytest.raises(TypeError, match=r"never ran DataLoader\.__init__"):
+        AioLoader.from_dataloader(DataLoader.__new__(DataLoader))
     with pytest.raises(ValueError, match="a SubsetRandomSampler, decides"):
         AioLoader.from_dataloader(make("unbatched"), shuffle=False)
     with pytest.raises(ValueError, match="batch_size= cannot be overridden"):

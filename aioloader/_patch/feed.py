@@ -12,6 +12,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 
+def _steps_of(source: Iterator[Any]) -> Iterator[Any]:
+    """Only call `next`, and not past the end. A sampler that is its own iterator may rewind."""
+    return itertools.chain(map(next, itertools.repeat(source)))
+
+
 class Feed:
     """Stands in for the sampler. What is asked for before it is due is read then and there."""
 
@@ -24,7 +29,7 @@ class Feed:
         self._ready = collections.deque[Any]()
 
     def open(self) -> None:
-        self._source, self._ready = iter(self.sampler), collections.deque()
+        self._source, self._ready = _steps_of(iter(self.sampler)), collections.deque()
 
     def fill(self) -> None:
         self._read(self._ahead)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -45,6 +45,10 @@ class Patch:
 
     def __exit__(self, *exc_info: object) -> None:
         self.undo()
+
+    def __call__(self, function: object) -> NoReturn:
+        self.undo()
+        raise TypeError("patch() is not a decorator; put `with aioloader.patch():` in the function")
 
 
 def patch(**options: Any) -> Patch:

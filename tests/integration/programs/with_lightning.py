@@ -21,6 +21,10 @@ class Task(lightning.LightningModule):
     def validation_step(self, batch):
         self.seen.append(batch.tolist())
 
+    def predict_step(self, batch):
+        self.seen.append(batch.tolist())
+        return batch
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-4)
 
@@ -38,6 +42,8 @@ trainer = lightning.Trainer(
     enable_progress_bar=False,
 )
 trainer.fit(task := Task(), train, DataLoader(range(8), 2, **settings))
+for options in ({}, settings):
+    trainer.predict(task, DataLoader(range(24), 2, **options))
 result = task.seen, [p.tolist() for p in task.parameters()], torch.rand(()).item()
 Path(f"result-{trainer.global_rank}.json").write_text(json.dumps(result))
 trainer.strategy.barrier()
