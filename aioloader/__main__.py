@@ -33,7 +33,14 @@ def main(arguments: list[str] | None = None) -> int:
     running.add_argument("-m", dest="module", metavar="module", help="run a module, as python -m")
     running.add_argument("script", nargs="?", metavar="script.py")
     own, theirs = _split(sys.argv[1:] if arguments is None else arguments)
-    options = parser.parse_args(own)
+    options, unknown = parser.parse_known_args(own)
+    if unknown and options.command == "run":
+        running.error(
+            f"run has no option {unknown[0]}. Python's own options go before -m aioloader, and "
+            "the program's after its name"
+        )
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
     if options.command == "run":
         if options.module is None and options.script is None:

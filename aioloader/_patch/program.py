@@ -9,7 +9,7 @@ import pkgutil
 import runpy
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from aioloader._patch.switch import patch
@@ -19,8 +19,33 @@ def run(script: str, module: str | None, arguments: list[str], options: dict[str
     """The program keeps this process's `__main__`, for its threads and exit hooks to find."""
     patch(**options)
     _pass_on(options)
+    try:
+        _execute(script, module, arguments)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        _report_from(error.__traceback__)
+        raise
+
+
+def _report_from(frames: TracebackType | None) -> None:
+    """Python reports the error and sets the exit status. Its hook is given the program's frames."""
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = report
+
+
+def _execute(script: str, module: str | None, arguments: list[str]) -> None:
     sys.modules["__main__"] = main = ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
+    vars(main).update(__builtins__=builtins, __cached__=None)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     if module is not None:
         sys.argv[:] = ["-m", *arguments]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -35,14 +36,16 @@ def python(folder, *arguments, forks=True):
     ("name", "ranks"), [("lightning", 2), ("accelerate", 1), ("transformers", 1)]
 )
 def test_an_unmodified_script_trains_to_the_same_weights_without_a_fork(tmp_path, name, ranks):
-    def results(folder, *launcher):
+    def results(launcher):
+        folder = tmp_path / ("patched" if launcher else "stock")
         done = python(folder, *launcher, PROGRAMS / f"with_{name}.py", forks=not launcher)
         assert done.returncode == 0 and "aioloader:" not in done.stderr, done.stderr
         return [json.loads((folder / f"result-{n}.json").read_text()) for n in range(ranks)]
 
-    expected = results(tmp_path / "stock")
+    with ThreadPoolExecutor() as pool:
+        expected, got = pool.map(results, ([], RUN))
     assert all(seen for seen, _, _ in expected)
-    assert results(tmp_path / "patched", *RUN) == expected
+    assert got == expected
 
 
 SELF_PORTRAIT = """
@@ -53,7 +56,7 @@ SELF_PORTRAIT = """
 
     main = sys.modules["__main__"]
     print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name)
-    print(vars(main) is globals(), type(__builtins__), type(__loader__))
+    print(vars(main) is globals(), type(__builtins__), type(__loader__), sorted(globals()))
     atexit.register(lambda: print(pickle.loads(pickle.dumps(Own)) is Own))
     sys.exit(3)
 """
@@ -67,6 +70,13 @@ def test_the_program_sees_what_python_would_give_it(tmp_path, target):
     stock, ours = python(tmp_path, *arguments), python(tmp_path, *RUN, *arguments)
     assert (ours.returncode, ours.stdout, ours.stderr) == (3, stock.stdout, "")
     assert stock.stdout.endswith("True\n")
+
+
+@pytest.mark.parametrize("source", ["raise KeyboardInterrupt from KeyError()", "def ("])
+def test_an_error_is_reported_as_python_reports_it(tmp_path, source):
+    (tmp_path / "script.py").write_text(source + "\n")
+    stock, ours = python(tmp_path, "script.py"), python(tmp_path, *RUN, "script.py")
+    assert stock.returncode and (ours.returncode, ours.stderr) == (stock.returncode, stock.stderr)
 
 
 def test_the_worker_count_reaches_children_and_an_error_ends_the_program(tmp_path):
@@ -105,6 +115,7 @@ def test_the_worker_count_reaches_children_and_an_error_ends_the_program(tmp_pat
         (["missing.py"], "there is no file 'missing.py'"),
         (["--num-workers", "many", __file__], "expected auto or a number"),
         (["--num-workers=-1", __file__], "expected auto or a number"),
+        (["-u", __file__], "no option -u. Python's own options go before -m aioloader"),
         (["-m"], "expected one argument"),
     ],
 )
