@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 try:
-    from aioloader.vision import _datasets, _transform
+    from aioloader.vision import _copying, _transform
 except ModuleNotFoundError as error:
     if str(error.name).partition(".")[0] not in ("torchvision", "PIL"):
         raise
@@ -36,14 +36,17 @@ def fast(x: Any) -> Any:
     """
     if _transform.is_transform(x):
         return _transform.accelerate(x)
-    if _datasets.is_dataset(x) and (twin := _datasets.accelerate(x)) is not None:
+    if _copying.is_dataset(x) and (twin := _copying.accelerate(x)) is not None:
         return twin
-    if _datasets.is_dataset(x):
+    if _copying.is_dataset(x):
         raise TypeError(
-            f"this {type(x).__name__} holds no torchvision Compose. Give it one as its transform, "
-            "or if it yields encoded images, pass transform=fast(compose) to the loader"
+            f"this {type(x).__name__} holds no torchvision Compose that fast() can reach. Wrap its "
+            "Compose yourself, as fast(compose), or if it yields encoded images, pass "
+            "transform=fast(compose) to the loader"
         )
+    if isinstance(x, DataLoader):
+        raise TypeError("fast() takes no loader; make the loader from fast(dataset)")
     raise TypeError(
         f"fast() takes a torchvision Compose or a dataset that holds one, not {x!r:.80}; "
-        "put the steps in a Compose"
+        "put the steps in a plain Compose, and give it one dataset at a time"
     )

@@ -1,4 +1,4 @@
-"""Light copies of datasets, with fast transforms. torchvision's own also read their data faster."""
+"""Faster ways for torchvision's own datasets to read their data."""
 
 import functools
 import os
@@ -7,15 +7,12 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 from torchvision.datasets import CIFAR10, MNIST, DatasetFolder
 from torchvision.datasets.folder import default_loader, pil_loader
-from torchvision.datasets.vision import StandardTransform
 
 from aioloader._batching.buffers import Buffers
 from aioloader._batching.collate import Gatherable
-from aioloader._isolation import parts
-from aioloader.vision import _transform
 from aioloader.vision._decoding import Encoded
 from aioloader.vision._edits import Pixels
 from aioloader.vision._transform import FastTransform
@@ -69,7 +66,8 @@ class _Arrays(_Mixin, Gatherable):
         images = self.transform.whole.batch(pixels[indices], scopes, buffers)
         if isinstance(self, MNIST):
             return [images, torch.from_numpy(np.asarray(self.targets)[indices].astype(np.int64))]
-        return [images, default_collate([self.targets[index] for index in indices])]
+        labels: Any = tuple(self.targets[index] for index in indices)  # text stays in a tuple
+        return [images, default_collate(labels)]
 
     def _pixels(self) -> Pixels | None:
         data = self.data
@@ -95,41 +93,9 @@ def _blank(mixin: type, kind: type) -> Any:
     return object.__new__(_combine(mixin, kind))
 
 
-def is_dataset(value: Any) -> bool:
-    kind = type(value)
-    indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and parts.is_plain(kind)
-    return isinstance(value, Dataset) or indexed
-
-
-def accelerate(holder: Any, outer: tuple[int, ...] = ()) -> Any:
-    """A copy of `holder` with fast transforms, or `None` if it has no transform."""
-    kind, fields = type(holder), parts.parts_of(holder)
-    faster = {name: _faster(value, (*outer, id(holder))) for name, value in fields.items()}
-    faster = {name: value for name, value in faster.items() if value is not None}
-    if not faster:
-        return None
-    if hasattr(kind, "__del__") or not parts.is_plain(kind):
-        raise TypeError(
-            f"a {kind.__name__} cannot be copied safely, since it has a __del__ or native state; "
-            "give it fast(compose) as its transform instead"
-        )
+def blank_like(kind: type) -> Any:
+    """An instance of `kind` with no attributes, which reads faster if `kind` is one of those."""
     mixin = _MIXINS.get(getattr(kind, "__getitem__", None))
-    plain = mixin is None or issubclass(kind, _Mixin) or hasattr(kind, "__getitems__")
-    twin = object.__new__(kind) if plain or mixin is None else _blank(mixin, kind)
-    for name, value in (fields | faster).items():
-        parts.assign(twin, name, value)
-    return twin
-
-
-def _faster(value: Any, outer: tuple[int, ...]) -> Any:
-    if _transform.is_transform(value):
-        return _transform.accelerate(value, in_use=True)
-    if id(value) in outer:
-        return None
-    if isinstance(value, Dataset | StandardTransform):
-        return accelerate(value, outer)
-    if type(value) in (list, tuple) and value and isinstance(value[0], Dataset):
-        pairs = [(part, _faster(part, outer)) for part in value]
-        if any(twin is not None for _, twin in pairs):
-            return type(value)(part if twin is None else twin for part, twin in pairs)
-    return None
+    if mixin is None or issubclass(kind, _Mixin) or hasattr(kind, "__getitems__"):
+        return object.__new__(kind)
+    return _blank(mixin, kind)

@@ -182,7 +182,8 @@ def geometry_of(step: Any, before: Conversion) -> Geometry | None:
         scale, ratio = tuple(step.scale), tuple(step.ratio)
         ordered = all(len(pair) == 2 and 0 <= pair[0] <= pair[1] for pair in (scale, ratio))
         if ordered and ratio[0] and _are_lengths(step.size, 2):
-            log_ratio = tuple(torch.tensor(ratio, dtype=torch.float32, device="cpu").log().tolist())
+            logs = torch.tensor(ratio, dtype=torch.float32, device="cpu").log()
+            log_ratio = tuple(getattr(step, "_log_ratio", logs).tolist())  # v2 keeps its first
             return RandomResizedCrop(
                 Resize(step.size[0], step.size[1], how), scale, ratio, log_ratio
             )

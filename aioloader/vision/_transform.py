@@ -1,5 +1,6 @@
 """A `Compose` in which each stretch of known steps is fused into one."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Number
@@ -18,6 +19,8 @@ from aioloader.vision._edits import Edit, Pixels, Size, apply_each
 from aioloader.vision._geometry import Geometry, geometry_of, resizes
 
 _BYTES = (bytes, bytearray, memoryview)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_OWN = ("_original", "_in_use", "_plan")
 _WHOLE = (v1.Compose, v2.Compose, v1.ToTensor, v2.ToTensor, ImageClassification)
 
 
@@ -84,30 +87,80 @@ class Fused:
         return edits
 
 
+class _Plan:
+    """A transform's steps, fused, and the settings that they had then."""
+
+    def __init__(self, original: Any) -> None:
+        holders: list[Any] = []
+        self.parts = tuple(_fuse(_flatten(original, holders)))
+        self.starts_known = bool(self.parts) and type(self.parts[0]) is Fused
+        self.whole: Fused | None = None
+        if self.starts_known and len(self.parts) == 1:
+            self.whole = self.parts[0]
+        holders += [step for part in self.parts if type(part) is Fused for step in part.steps]
+        self._settings = tuple((holder, _settings_of(holder)) for holder in holders)
+
+    def is_current(self) -> bool:
+        try:
+            return all(vars(holder) == settings for holder, settings in self._settings)
+        except (RuntimeError, ValueError):  # an array has taken another's place
+            return False
+
+
 class FastTransform:
-    """What `fast` makes of a `Compose`. A call changes nothing in it."""
+    """What `fast` makes of a `Compose`. Its attributes, and its class, are the `Compose`'s."""
 
     def __init__(self, original: Any, in_use: bool) -> None:
         """`in_use`: a dataset calls it already, so bytes are meant for an unknown first step."""
-        self._original = original
-        self.parts = tuple(_fuse(_flatten(original)))
-        starts_known = bool(self.parts) and type(self.parts[0]) is Fused
-        self._encoded = _BYTES if starts_known or not in_use else ()
-        self.whole: Fused | None = self.parts[0] if starts_known and len(self.parts) == 1 else None
+        self._original, self._in_use, self._plan = original, in_use, _Plan(original)
+
+    @property
+    def whole(self) -> Fused | None:
         """The only part, where every step is known."""
+        return self._current().whole
+
+    def _current(self) -> _Plan:
+        """Training code may add steps or change their settings, as in progressive resizing."""
+        if not self._plan.is_current():
+            self._plan = _Plan(self._original)
+        return self._plan
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Datasets choose how to call a transform by `isinstance`."""
+        return type(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN:
+            vars(self)[name] = value
+        else:
+            setattr(self._original, name, value)
+
+    def __copy__(self) -> "FastTransform":
+        return FastTransform(copy.copy(self._original), self._in_use)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FastTransform, (self._original, self._in_use)
 
     def __call__(self, *inputs: Any) -> Any:
         sample = inputs[0] if len(inputs) == 1 else inputs
+        plan = self._current()
         if isinstance(sample, Image.Image | Encoded):
-            return _run(self.parts, sample)
-        if isinstance(sample, self._encoded):
-            return _run(self.parts, Encoded(bytes(sample)))
+            return _run(plan.parts, sample)
+        decodes = _BYTES if plan.starts_known or not self._in_use else ()
+        if isinstance(sample, decodes):
+            return _run(plan.parts, Encoded(bytes(sample)))
         if type(sample) not in (tuple, list) or not sample:
             return self._original(*inputs)
         image, *rest = sample
-        encoded = isinstance(image, self._encoded)
+        encoded = isinstance(image, decodes)
         labelled = all(isinstance(label, Number | str) for label in rest)
-        if labelled and (encoded or (self.whole and isinstance(image, Image.Image))):
+        if labelled and (encoded or (plan.whole and isinstance(image, Image.Image))):
             return type(sample)([self(image), *rest])
         if encoded:  # masks and boxes must move with the image, which v2's own steps see to
             return self._original(type(sample)([Encoded(bytes(image)).image(), *rest]))
@@ -140,10 +193,19 @@ def _is_customised(step: Any) -> bool:
     return bool(replaced or step._forward_hooks or step._forward_pre_hooks)
 
 
-def _flatten(step: Any) -> Iterator[Any]:
+def _settings_of(step: Any) -> dict[str, Any]:
+    return {
+        name: part.copy() if type(part) is list or name in _HOOKS else part
+        for name, part in vars(step).items()
+    }
+
+
+def _flatten(step: Any, opened: list[Any]) -> Iterator[Any]:
+    """The steps inside `step`. Each `Compose` on the way is added to `opened`."""
     if type(step) in (v1.Compose, v2.Compose) and not _is_customised(step):
+        opened.append(step)
         for part in step.transforms:
-            yield from _flatten(part)
+            yield from _flatten(part, opened)
     else:
         yield step
 

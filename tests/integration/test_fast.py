@@ -147,7 +147,7 @@ def test_it_gives_what_the_stock_steps_give(name, run):
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_the_usual_steps_become_one(name):
-    assert [type(part) for part in fast(compose(KNOWN[name])).parts] == [Fused]
+    assert [type(part) for part in fast(compose(KNOWN[name]))._plan.parts] == [Fused]
 
 
 lengths = st.integers(1, 14)
@@ -185,7 +185,7 @@ def test_resizes_agree_at_any_size(library, size, target, mode):
 @pytest.mark.parametrize("isolate_rng", [True, False])
 def test_random_resized_crops_are_torchvisions_own(isolate_rng):
     step, image = v1.RandomResizedCrop(8), torch.empty(1, 3000, 4000)
-    (ours,) = fast(v1.Compose([step])).parts[0].geometry
+    (ours,) = fast(v1.Compose([step]))._plan.parts[0].geometry
 
     def crops(draw):
         torch.manual_seed(0)
@@ -346,7 +346,7 @@ def test_it_can_be_pickled_and_made_fast_again():
 
 @pytest.mark.parametrize("wrong", [None, [v1.ToTensor()], "folder", len, v1.Compose])
 def test_anything_else_is_refused(wrong):
-    with pytest.raises(TypeError, match="put the steps in a Compose"):
+    with pytest.raises(TypeError, match="put the steps in a plain Compose"):
         fast(wrong)
 
 

@@ -1,6 +1,7 @@
 """`vision.fast` on datasets, under every way of reading them."""
 
 import copy
+import functools
 import io
 import pickle
 import random
@@ -11,7 +12,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    StackDataset,
+    Subset,
+    default_collate,
+)
 from torchvision import transforms as v1
 from torchvision.datasets import CIFAR10, CIFAR100, MNIST, ImageFolder, VisionDataset
 from torchvision.transforms import v2
@@ -153,6 +161,132 @@ def test_attributes_can_be_set_afterwards(stock):
     assert_alike(load(dataset), load(stock))
 
 
+def crop_smaller(dataset):
+    dataset.transform.transforms[0].size = (8, 8)
+
+
+def add_a_step(dataset):
+    dataset.transform.transforms.insert(0, v1.RandomVerticalFlip(1))
+
+
+def replace_the_steps(dataset):
+    dataset.transform.transforms = [v1.CenterCrop(6), v1.RandomInvert(1), v1.ToTensor()]
+
+
+def set_other_statistics(dataset):
+    dataset.transform.transforms[-1].mean = torch.zeros(3)
+
+
+def edit_the_statistics(dataset):
+    dataset.transform.transforms[-1].std[0] = 1.0
+
+
+def add_a_hook(dataset):
+    dataset.transform.transforms[-1].register_forward_hook(lambda step, inputs, image: -image)
+
+
+def change_a_copy(dataset):
+    copy.copy(dataset.transform).transforms = []
+
+
+def label_with_text(dataset):
+    dataset.targets = list("abcdefghijkl")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        crop_smaller,
+        add_a_step,
+        replace_the_steps,
+        set_other_statistics,
+        edit_the_statistics,
+        add_a_hook,
+        change_a_copy,
+        label_with_text,
+    ],
+)
+def test_a_change_between_epochs_is_followed(stock, change):
+    stock = copy.deepcopy(stock)
+    normalise = stock.transform.transforms[-1]
+    normalise.mean, normalise.std = torch.tensor(MEAN), list(STD)
+    dataset = fast(copy.deepcopy(stock))
+    assert_alike(load(dataset), load(stock))
+    for each in (dataset, stock):
+        change(each)
+    got, expected = load(dataset, num_workers=2), load(stock)
+    assert_alike(got, expected)
+    assert type(got[0][1]) is type(expected[0][1])
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+def test_steps_that_do_not_change_are_fused_once(root, library):
+    stock = ImageFolder(root, library.Compose([library.RandomResizedCrop(16), *TAIL]))
+    dataset = fast(stock)
+    with mock.patch.object(Fused, "then", side_effect=AssertionError("fused again")):
+        assert_alike(load(dataset, num_workers=2), load(stock))
+
+
+class Views:
+    def __init__(self, *transforms):
+        self.transforms = transforms
+
+    def __call__(self, image):
+        return torch.stack([transform(image) for transform in self.transforms])
+
+
+class Indirect(Dataset):
+    """Reaches its transform by way of a method, a closure and a dict."""
+
+    def __init__(self):
+        self.transforms, self.label = {"train": TRAINING}, 0
+        self.read = self.transformed
+        self.labelled = lambda image: (image, self.label)
+
+    def __len__(self):
+        return 4
+
+    def transformed(self, image):
+        transform = self.transforms["train"]
+        return transform(image) if isinstance(transform, v1.Compose) else None
+
+    def __getitem__(self, index):
+        return self.labelled(self.read(picture(seed=index)))
+
+
+def applied(image, transform):
+    return transform(image)
+
+
+HELD = {
+    "two views": lambda root: ImageFolder(root, Views(TRAINING, TRAINING)),
+    "a partial": lambda root: ImageFolder(root, functools.partial(applied, transform=TRAINING)),
+    "indirectly": lambda root: Indirect(),
+}
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_it_finds_a_transform_however_it_is_held(root, name):
+    stock = HELD[name](root)
+    with mock.patch.object(v1.Compose, "__call__", side_effect=AssertionError("the stock steps")):
+        got = load(fast(stock))
+    with mock.patch.object(Fused, "__call__", side_effect=AssertionError("the original changed")):
+        assert_alike(got, load(stock))
+
+
+def test_a_v2_crop_whose_ratio_is_changed_draws_as_torchvisions_does(root):
+    stock = ImageFolder(root, v2.Compose([crop := v2.RandomResizedCrop(16), *TAIL]))
+    dataset, crop.ratio = fast(stock), (0.5, 2.0)
+    assert_alike(load(dataset), load(stock))
+
+
+def test_the_copy_is_tied_together_as_the_original_is():
+    stock = Indirect()
+    first, second = fast(StackDataset(a=Subset(stock, [0]), b=Subset(stock, [1]))).datasets.values()
+    first.dataset.label = 7
+    assert (first[0][1], second[0][1], stock[0][1]) == (7, 7, 0)
+
+
 class WithSizes(ImageFolder):
     def __getitem__(self, index):
         image = self.loader(self.samples[index][0])
@@ -275,6 +409,8 @@ def test_a_dataset_that_it_cannot_help_is_refused(root):
             fast(dataset)
     with pytest.raises(TypeError, match=r"__del__.*fast\(compose\)"):
         fast(Closes())
+    with pytest.raises(TypeError, match=r"make the loader from fast\(dataset\)"):
+        fast(DataLoader(ImageFolder(root, TRAINING)))
 
 
 def advice(dataset, **options):
