@@ -33,6 +33,8 @@ class CheckReport:
     field: str | None = None
     stage: str | None = None
     suggestion: str | None = None
+    observations: tuple[str, ...] = ()
+    """What the reads were seen to do that threads cannot share, and what the loader does then."""
 
     @property
     def ok(self) -> bool:
@@ -42,6 +44,9 @@ class CheckReport:
         return self.ok
 
     def __str__(self) -> str:
+        return "\n".join([self._summary(), *(f"seen: {each}" for each in self.observations)])
+
+    def _summary(self) -> str:
         if self.ok:
             return f"ok: concurrent and serial reads agree on {self.compared} samples"
         what = "batch" if self.stage == "collate" else "index"
@@ -56,9 +61,9 @@ class CheckReport:
 
 
 _ADVICE = {
-    ("race", "fetch"): "Threads share something that is not copied for each, such as a "
-    "module-level handle. Pass isolation='serial', or keep it on the dataset and open it "
-    "on first use.",
+    ("race", "fetch"): "Threads share something that the loader cannot see, such as a "
+    "descriptor or a native library's state. Pass isolation='serial', or keep it on the dataset "
+    "and open it on first use.",
     ("race", "transform"): "Threads share state that is not copied for each. Keep it on the "
     "transform object with isolation='auto', or pass num_workers=1.",
     ("race", "collate"): "Threads share state that is not copied for each. Keep it on a collate "
@@ -83,6 +88,10 @@ def check(loader: AioLoader[Any], batches: int | None = None) -> CheckReport:
     check_int("batches", batches, least=1, optional=True)
     _refuse_one_shot(loader)
     trial = _Trial(loader, batches or max(4, _SAMPLES // (loader.batch_size or 8)))
+    return replace(_judge(trial, loader), observations=tuple(trial.observations.values()))
+
+
+def _judge(trial: "_Trial", loader: AioLoader[Any]) -> CheckReport:
     compared = 0
     for stage in ("fetch", "transform", "collate"):
         if stage == "transform" and loader.transform is None:
@@ -104,38 +113,45 @@ class _Trial:
         self._loader, self._batches = loader, batches
         self._stream = is_stream(loader.dataset)
         self._indices: list[Any] = []
+        self.observations: dict[object, str] = {}
         if not self._stream:
             with _sampler_unmoved(loader):
                 source = loader.batch_sampler or loader.sampler
                 self._indices = [copy.copy(unit) for unit in itertools.islice(source, batches)]
 
     def read(self, stage: str, concurrent: bool) -> Reading:
-        loader = self._loader
-        reading: Reading = []
         with self._twin(stage, concurrent) as twin:
-            batches, seen = iter(twin), 0
-            for number in range(self._batches):
-                try:
-                    batch = next(batches)
-                except StopIteration:
-                    break
-                except Exception as error:
-                    if not concurrent:
-                        raise
-                    return [*reading, (None, {f"(it raised {error!r})": b""})]
-                if stage == "collate":
-                    reading.append((number, _prints(batch)))
-                    continue
-                batching = loader.batch_sampler is not None
-                samples = batch if batching and isinstance(batch, list) else [batch]
-                indices: Any = range(seen, seen + len(samples))
-                if not (self._stream or self._regroups(stage)):
-                    unit = self._indices[number]
-                    indices = (
-                        unit if batching and len(unit) == len(samples) else [unit] * len(samples)
-                    )
-                reading += zip(indices, map(_prints, samples), strict=True)
-                seen += len(samples)
+            batches = iter(twin)
+            assert twin._resources is not None
+            precautions = twin._resources.precautions
+            precautions.mute()
+            reading = self._take(batches, stage, concurrent)
+        self.observations = precautions.observations | self.observations
+        return reading
+
+    def _take(self, batches: Iterator[Any], stage: str, concurrent: bool) -> Reading:
+        loader, seen = self._loader, 0
+        reading: Reading = []
+        for number in range(self._batches):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                break
+            except Exception as error:
+                if not concurrent:
+                    raise
+                return [*reading, (None, {f"(it raised {error!r})": b""})]
+            if stage == "collate":
+                reading.append((number, _prints(batch)))
+                continue
+            batching = loader.batch_sampler is not None
+            samples = batch if batching and isinstance(batch, list) else [batch]
+            indices: Any = range(seen, seen + len(samples))
+            if not (self._stream or self._regroups(stage)):
+                unit = self._indices[number]
+                indices = unit if batching and len(unit) == len(samples) else [unit] * len(samples)
+            reading += zip(indices, map(_prints, samples), strict=True)
+            seen += len(samples)
         return reading
 
     def _regroups(self, stage: str) -> bool:

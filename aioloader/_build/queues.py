@@ -164,5 +164,6 @@ def check_handles(isolation: Isolation, options: Options, announce: bool) -> Non
         raise ValueError(f"{cause}, so a read cannot be timed out or hedged. {fix}")
     if isolation.serial and options.max_wait:
         raise ValueError(f"{cause}, so max_wait= cannot end a batch during a read. {fix}")
+    isolation.precautions.note(path, f"{cause}, so calls are serial")
     if announce:
         warn(f"{cause}, so it is used serially, and only while you wait for a batch. {fix}")

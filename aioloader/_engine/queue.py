@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._isolation.observation.observer import UNLIMITED, Observer
+from aioloader._isolation.observation.observer import Observer
 from aioloader._tuning.costs import Means, affordable
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
@@ -15,7 +15,7 @@ from aioloader._tuning.policies import chunk_size
 
 _COMPUTING = 15
 """Samples that only compute gain nothing from being spread out, so their chunks are longer."""
-_WHOLE_BLOCK = 1 << 30
+_WHOLE_BLOCK = UNLIMITED = 1 << 30
 
 
 class Venue(enum.Enum):
@@ -80,19 +80,23 @@ class StageQueue:
         self.crew: dict[str, None] = {}
         """Those that have."""
         self._busy, self._news, self._held_back = 0.0, -1, False
+        self._settled = self.alone = False
         self._follow()
 
     def _follow(self) -> None:
         """Apply what watching its functions has shown."""
         cap: float = UNLIMITED
-        on_demand = False
+        alone = on_demand = False
         for observer in self.observers:
-            cap, self._news = min(cap, observer.width()), observer.news
+            alone, self._news = observer.is_alone() or alone, observer.news
             if self._means is not None and self.learnt.limit is not None:
                 cap = min(cap, affordable(observer.setup, self._means, len(self.crew), self._busy))
             self.exclusive = self.exclusive or observer.serial
             on_demand = on_demand or observer.on_demand
-        self.cap, self.limit = int(cap), int(min(cap, self._wanted))
+        self.cap = 1 if self.exclusive else int(cap)
+        self.limit = 1 if alone else min(self.cap, self._wanted)
+        self.alone = alone
+        self._settled = not alone and (self.cap == UNLIMITED or self.exclusive)
         if len(self.crew) > self.cap:
             self.crew = dict.fromkeys(list(self.crew)[: self.cap])
         self.gated = self._held_back or self.exclusive or on_demand or self.venue is Venue.CONSUMER
@@ -185,7 +189,7 @@ class StageQueue:
         self.parked += outcome.parked
         self.cpu += cpu
         self._busy += seconds
-        if self.observers and (self.cap < UNLIMITED or self._news != self.observers[0].news):
+        if self.observers and (not self._settled or self._news != self.observers[0].news):
             self._follow()
         failed = outcome.error is not None
         if self.chunk_seconds and not (failed or job.step.whole):

@@ -252,7 +252,7 @@ class Scheduler:
             following = None
             if outcome is not None and job is not None and job in self.running:
                 following = self._finish(job, outcome, caught, now, cpu)
-                if following and not self._may_collate(worker, following):
+                if following and (job.queue.alone or not self._may_collate(worker, following)):
                     following.queue.put(following)
                     following = None
                 elif following:
@@ -273,7 +273,11 @@ class Scheduler:
         return not (worker.retired or job.queue.is_serial()) and worker.collates(job.block)
 
     def _next_for(self, worker: Worker, now: float) -> Job | None:
-        for queue in worker.queues:
+        queues = worker.queues
+        for queue in self._exclusive:
+            if queue.exclusive and worker.name in queue.crew:  # no other worker can serve it
+                queues = [queue, *queues]
+        for queue in queues:
             if queue.pinned and self._has_room(queue) and (job := queue.take_pinned(worker)):
                 return job
             if (

@@ -160,7 +160,8 @@ class Copy:
     @contextlib.contextmanager
     def keeping_changes(self) -> Iterator[None]:
         """Small shared containers that the block changes become this worker's own."""
-        self._trials = trials = []
+        trials: list[tuple[Any, Any, Any, Any]] = []
+        self._trials = trials
         try:
             for twin in list(self._twins.values()):
                 self._try(twin, trials)

@@ -88,8 +88,8 @@ class LeakWatch:
         warn(
             f"something drew from the global generator of {' and '.join(moved)} while a batch was "
             "loading, by a way that cannot be routed to the sample, so those draws are not "
-            "reproducible. Usual causes: a function bound early in a default argument or class "
-            "attribute, scipy.stats or scikit-learn. Call it through its module, or pass "
+            "reproducible. Usual causes: a function bound early in a default argument, or "
+            "scipy.stats in async code or a rare branch. Call it through its module, or pass "
             "aioloader.rng() as the random state"
         )
         return True

@@ -8,8 +8,9 @@ from torch.utils.data import default_convert
 
 from aioloader._isolation import handles, setup
 from aioloader._isolation.copies import Copiers
-from aioloader._isolation.observation.observer import Brief, Observer
+from aioloader._isolation.observation.observer import Observer
 from aioloader._isolation.observation.precautions import Precautions
+from aioloader._isolation.observation.watch import Brief
 from aioloader._isolation.survey import Survey
 from aioloader._options import Options
 from aioloader._shape import Shape, leaves_of
@@ -48,7 +49,8 @@ class Isolation:
         self.dataset, self.shape, self.options = dataset, shape, options
         self.functions = tuple(stage.function for stage in stages)
         self.precautions, self.copiers = precautions, Copiers()
-        self.init_lock, self.turn = threading.Lock(), threading.RLock()
+        self.turn = threading.RLock()
+        """Held by a worker that is starting, or is changing what the workers share."""
         unasked = options.num_workers is None and options.worker_init_fn is None
         self.in_place = shape.stream and unasked and options.isolation != "copy"
         """The stream itself is read, as under DataLoader's default."""
@@ -139,6 +141,7 @@ class Isolation:
             "the dataset",
             stream,
             stacked,
+            fetches=True,
             quiet=self.serial,
             routes=options.isolate_rng and not stream,
             parallel=options.num_workers != 0

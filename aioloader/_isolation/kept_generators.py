@@ -82,7 +82,7 @@ class _KeptTorch(Kept, torch.Generator):
         return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return torch.Generator().set_state(self.get_state()).__reduce__()  # type: ignore[return-value]
+        return torch.Generator().set_state(self.get_state()).__reduce__()
 
 
 _FORWARDING = {

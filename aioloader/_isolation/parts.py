@@ -65,7 +65,7 @@ def contents(value: Any) -> Parts:
         return dict((collections.OrderedDict if ordered else dict).items(value))
     for base in (tuple, *SEQUENCES):
         if isinstance(value, base):
-            return dict(enumerate(list(base.__iter__(value))))  # type: ignore[attr-defined]
+            return dict(enumerate(list(base.__iter__(value))))  # type: ignore[arg-type]
     return {} if isinstance(value, set | bytearray) else parts_of(value)
 
 

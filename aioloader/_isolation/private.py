@@ -3,9 +3,11 @@
 import collections
 import copy
 import functools
+import itertools
 import operator
+import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ CACHE: Any = type(functools.lru_cache(len))
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 LAZY_FROM = 256
 _DEEPEST = 12
+_FIRST_PARTS = 16
 
 Mapper = Callable[[Any], Any]
 
@@ -89,6 +92,35 @@ def _detach(made: dict[int, Any], depth: int, value: Any) -> Any:
     return made.get(id(value), value)
 
 
+def is_held_elsewhere(box: list[Any]) -> bool:
+    """Whether anything else refers to changeable data in a sample. The caller has only `box`."""
+    pending, control = [(box, 0)], [object()]
+    while pending:
+        holder, depth = pending.pop()
+        inside = list(itertools.islice(_parts_of_sample(holder), _FIRST_PARTS))
+        inside.append(control[0])
+        *counts, alone = map(sys.getrefcount, inside)
+        for count, part in zip(counts, inside, strict=False):
+            if count > alone and is_changeable(part):
+                return True
+            pending += [(part, depth + 1)] * (type(part) not in ATOMS and depth < _DEEPEST)
+    return False
+
+
+def _parts_of_sample(value: Any) -> Iterable[Any]:
+    if isinstance(value, np.ndarray):
+        return [value.base] if isinstance(value.base, np.ndarray) else []
+    if isinstance(value, dict | list | tuple):
+        return value.values() if isinstance(value, dict) else value
+    return parts.parts_of(value).values() if roles.is_record(value) else []
+
+
+def is_changeable(value: Any) -> bool:
+    if isinstance(value, CONTAINERS) or memory.is_array(value) or is_image(value):
+        return True
+    return is_table(value) or (type(value) not in ATOMS and roles.is_record(value))
+
+
 class Lazy:
     """A large list or dict whose parts go through `each` when they are first asked for."""
 
@@ -116,7 +148,7 @@ class Lazy:
         return (dict, (list(self.items()),)) if isinstance(self, dict) else (list, (list(self),))
 
 
-class LazyList(Lazy, list[Any]):  # type: ignore[misc]
+class LazyList(Lazy, list[Any]):
     def __iter__(self) -> Iterator[Any]:
         number = 0
         while number < len(self):

@@ -10,7 +10,8 @@ from aioloader._isolation.private import ATOMS
 
 _DEEPEST = 16
 _SMALL_CONTAINER = 256
-_ROWS = (*ATOMS, tuple)
+_ROW = 2
+_DATA = frozenset({*ATOMS, tuple, dict})
 
 _flatten = itertools.chain.from_iterable
 
@@ -57,13 +58,11 @@ def skim(values: Iterable[Any]) -> Skim | None:
 
 
 def _contents(containers: list[Any], mappings: bool) -> Iterable[Any]:
-    """A list that begins with a number, a path or a row is data."""
+    """A longer list that begins with a number, a path or a row is data."""
     filled = list(filter(None, containers))
     if mappings:
         return _flatten(each.values() for each in filled if len(each) <= _SMALL_CONTAINER)
-    return _flatten(
-        each for each in filled if type(each[0]) not in _ROWS and type(each[0]) is not dict
-    )
+    return _flatten(each for each in filled if len(each) <= _ROW or type(each[0]) not in _DATA)
 
 
 def _draws(function: Any) -> bool:

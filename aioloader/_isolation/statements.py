@@ -82,9 +82,9 @@ class _Reader:
                 self._step(each)
             if each.opcode in dis.hasjrel:
                 at_targets.setdefault(each.argval, self._stack.copy())
-            if ended := each.opname in _ENDS or each.opname in _GOES:
-                if self._stack and each.opname == "JUMP_FORWARD":  # one arm of `a if b else c`
-                    self._emit("use", self._stack[-1])
+            ended = each.opname in _ENDS or each.opname in _GOES
+            if self._stack and each.opname == "JUMP_FORWARD":  # one arm of `a if b else c`
+                self._emit("use", self._stack[-1])
         return self._found
 
     def _pop(self, count: int = 1) -> list[Expr]:
@@ -206,15 +206,16 @@ def asks_for_keys(code: CodeType, attribute: str) -> bool:
         (expr.op == "test" or expr.name in ("get", "setdefault"))
         and expr.args[-1].name == attribute
         for root in roots
-        for expr in root.walk()  # type: ignore[union-attr]
+        for expr in root.walk()
         if expr.args
     )
 
 
 @functools.lru_cache(maxsize=2048)
 def conditional_lines(code: CodeType) -> frozenset[int]:
-    branches = [each.branch for line in statements_of(code).values() for each in line]
-    return frozenset(n for branch in branches if branch for n in branch.body | branch.orelse)
+    """Those that some calls pass over, in whole or in part."""
+    branches = [(line, each.branch) for line, all in statements_of(code).items() for each in all]
+    return frozenset(n for line, b in branches if b for n in (line, *b.body, *b.orelse))
 
 
 def accumulates(target: Expr, value: Expr | None) -> bool:

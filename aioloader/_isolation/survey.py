@@ -74,7 +74,7 @@ class Survey:
     ) -> None:
         """`shared` has ids of objects not to copy. All containers in `stream` are its state.
 
-        `thorough`: helper objects are copied even if their own methods never change them.
+        `thorough`: helper objects are copied even if nothing says that they will change.
         `route` is given each part that is visited later.
         """
         self.nodes: dict[int, Node] = {}
@@ -166,9 +166,10 @@ class Survey:
             return
         always = True
         if role is Role.HELPER and context.depth:
-            if roles.has_lock(parts.parts_of(value)):
+            if roles.has_lock(fields := parts.parts_of(value)):
                 return
-            always = self._thorough or self._in_stream or roles.changes_itself(kind)
+            has_room = not fields or any(part is None for part in fields.values())
+            always = self._thorough or self._in_stream or has_room or roles.changes_itself(kind)
         if kind not in self.classes:
             self._visit_class(kind, context.path)
         scratch = role is Role.TRANSFORM or (role is Role.HELPER and context.scratch)

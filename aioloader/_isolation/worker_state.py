@@ -78,7 +78,7 @@ class WorkerState:
                 if watched
                 else init
             )
-            with isolation.init_lock, self._copy.keeping_changes():
+            with isolation.turn, self._copy.keeping_changes():
                 run_in(self._init_context, start, worker)
             if options.isolate_rng and not stream:
                 setup.route_kept("dataset", self.dataset)

@@ -67,6 +67,7 @@ def test_the_draws_are_the_kernels_own(name):
 
 @BOTH
 @pytest.mark.parametrize("mode", [doubles, Passes, torch.inference_mode, torch.device("cpu")])
+@pytest.mark.filterwarnings("ignore:aioloader. torch.set_default_dtype")
 def test_they_are_under_a_mode_too(library, mode):
     class Reads(Numbers):
         steps = None

@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import io
 import itertools
+import os
+import re
 import threading
 
 import numpy as np
@@ -14,22 +16,24 @@ from torch.utils.data import get_worker_info
 from aioloader import AioLoader, check
 from aioloader.__main__ import main
 from aioloader._tree import fingerprints
+from tests.isolation.patterns import PATTERNS
 from tests.isolation.tools import draws, global_states
 from tests.support import KINDS, AsyncNumbers, Numbers, Stream, flat, plain, start_script
 
 FILE = io.BytesIO(bytes(range(256)))
 BARRIER = threading.Barrier(2)
+DESCRIPTOR = os.open(__file__, os.O_RDONLY)
 
 
 def racy(index):
-    """Reads a module-level handle. Given company, samples 4 and 5 seek before either reads."""
+    """Reads by a bare descriptor. Given company, samples 4 and 5 seek before either reads."""
     with_company = get_worker_info().num_workers > 1
     if index not in (4, 5):
         return {"label": index, "pixels": index}
-    FILE.seek(0)
+    os.lseek(DESCRIPTOR, 2, os.SEEK_SET)
     if with_company:
         BARRIER.wait(30)
-    return {"label": index, "pixels": FILE.read(1)}
+    return {"label": index, "pixels": os.read(DESCRIPTOR, 1)}
 
 
 def racy_loader():
@@ -55,6 +59,28 @@ def test_a_race_that_auto_cannot_see():
     assert report.index in (4, 5)
     assert f"index {report.index}, field ['pixels']" in str(report)
     assert "isolation='serial'" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "isolation", "seen"),
+    [
+        ("handle_deep_in_a_long_list", "auto", r"dataset\.shards\[0\].*so each worker has its own"),
+        (
+            "handle_in_a_cached_function",
+            "auto",
+            r"opened is given an open handle.*calls are serial",
+        ),
+        ("row_scaled_in_place", "auto", r"dataset\.rows is changed in place \(.*patterns.py:\d+\)"),
+        ("handle_in_a_table", "shared", r"dataset\.files is given an open handle \(.*\)$"),
+    ],
+)
+def test_what_the_reads_were_seen_to_do_is_reported(name, isolation, seen, tmp_path):
+    dataset = PATTERNS[name].make(tmp_path)
+    report = check(AioLoader(dataset, 4, isolation=isolation, num_workers=1), batches=2)
+    assert re.search(seen, report.observations[0])
+    assert f"seen: {report.observations[0]}" in str(report)
+    for file in getattr(dataset, "files", {}).values():
+        file.close()
 
 
 def test_the_suggested_setting_cures_it():

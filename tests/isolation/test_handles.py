@@ -21,6 +21,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from aioloader import AioLoader
+from tests.isolation.patterns import pause
 from tests.isolation.tools import Meeting, alone, samples
 from tests.support import Numbers, Stream, flat, loader_threads, wait_until
 
@@ -147,7 +148,7 @@ def test_each_worker_opens_its_own_file_and_closes_it(path, kind, workers):
 @workers
 @pytest.mark.parametrize("kind", [InTable, InSlots, BesideSettings])
 def test_a_table_that_turns_out_to_hold_handles_is_unshared(kind, workers):
-    dataset = kind(lambda: io.BytesIO(b"".join(RECORDS)))
+    dataset = kind(lambda: io.BytesIO(b"".join(RECORDS)), meet=pause)
     before = dataset.table.copy()
     for _ in range(2):
         assert samples(dataset, num_workers=workers) == RECORDS

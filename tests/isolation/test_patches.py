@@ -1,14 +1,19 @@
 """Outside the loader's work, the patched libraries behave as before."""
 
+import asyncio
 import copy
 import inspect
+import io
 import pickle
 import random
+import signal
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from aioloader import AioLoader
 from tests.isolation.tools import draws, samples, seed_all
 from tests.support import Numbers, run_script
 
@@ -75,6 +80,9 @@ def test_nothing_is_patched_until_it_is_needed(tmp_path):
     runs = [list(AioLoader(data, None, num_workers=n, seed=1)) for n in (2, 0)]
     assert runs[0] == runs[1] and data[0] == expected
     assert not same(snapshot(*RANDOM), before) and routes_torch()
+    assert random.random.__self__ is random._inst and randint == random._inst.randint
+    assert type(random.random) is type(len)
+    assert type(np.random.mtrand._rand) is np.random.RandomState
     """
     _, err = run_script(SNAPSHOT + script, tmp_path)
     assert err == ""
@@ -102,7 +110,11 @@ def test_it_falls_back_aloud_if_torch_cannot_be_routed(tmp_path):
 
 @pytest.fixture
 def patched():
-    samples(Numbers(1, draws))
+    """A pass is under way."""
+    with AioLoader(Numbers(100, draws), num_workers=0) as loader:
+        batches = iter(loader)
+        next(batches)
+        yield
 
 
 def test_seeded_draws_are_the_libraries_own(patched):
@@ -144,3 +156,31 @@ def test_signatures_and_errors_are_kept(patched):
         random.choice([])
     with pytest.raises(IndexError):
         samples(Numbers(1, lambda _: random.choice([])))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("random.randint", (0, 1)),
+        ("torch.manual_seed", (0,)),
+        ("torch.utils.data.get_worker_info", ()),
+        ("signal.signal", (2, None)),
+        ("asyncio.to_thread", (print,)),
+    ],
+)
+def test_functions_can_be_mocked_by_their_signature(patched, name, arguments):
+    function = eval(name, {"asyncio": asyncio, "random": random, "signal": signal, "torch": torch})
+    fake = mock.create_autospec(function)
+    if asyncio.iscoroutine(result := fake(*arguments)):
+        asyncio.run(result)
+    fake.assert_called_once_with(*arguments)
+
+
+def test_a_generator_on_a_dataset_is_saved_as_torchs_own():
+    dataset = Numbers(2)
+    dataset.generator = torch.Generator().manual_seed(3)
+    samples(dataset)
+    torch.save(dataset.generator, file := io.BytesIO())
+    with torch.serialization.safe_globals([torch.Generator]):
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(loaded.get_state(), torch.Generator().manual_seed(3).get_state())

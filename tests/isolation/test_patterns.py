@@ -26,14 +26,11 @@ def in_a_process(dataset):
     return plain(list(DataLoader(dataset, 4, num_workers=1, multiprocessing_context="fork")))
 
 
-@forks
-@pytest.mark.parametrize("name", PATTERNS)
-def test_it_gives_what_a_worker_process_gives(name, tmp_path, caplog):
+def assert_as_in_a_process(make, warning, caplog):
     caplog.set_level(logging.DEBUG, "aioloader.observation")
-    make, warning = PATTERNS[name]
-    dataset = make(tmp_path)
-    expected = in_a_process(dataset)
-    for workers in (None, 4):
+    datasets = {None: make(), 4: make()}
+    expected = in_a_process(datasets[None])
+    for workers, dataset in datasets.items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
             before = settings()
@@ -45,6 +42,13 @@ def test_it_gives_what_a_worker_process_gives(name, tmp_path, caplog):
         texts = [str(each.message) for each in caught]
         assert len(texts) == bool(warning), texts
         assert warning is None or re.search(warning, texts[0])
+        with contextlib.suppress(AttributeError):
+            dataset.loop.close()
     assert not caplog.text
-    with contextlib.suppress(AttributeError):
-        dataset.loop.close()
+
+
+@forks
+@pytest.mark.parametrize("name", PATTERNS)
+def test_it_gives_what_a_worker_process_gives(name, tmp_path, caplog):
+    make, warning = PATTERNS[name]
+    assert_as_in_a_process(lambda: make(tmp_path), warning, caplog)

@@ -157,7 +157,8 @@ def test_dropout_and_distributions():
 
 @pytest.mark.parametrize("module", [random, np.random], ids=["random", "numpy"])
 def test_every_function_of_a_global_generator_is_routed(module):
-    samples(Numbers(1))
+    under_way = iter(AioLoader(Numbers(100), num_workers=0))
+    next(under_way)
     methods = [name for name in module.__all__ if hasattr(getattr(module, name), "__self__")]
     assert len(methods) > 20
     unrouted = [name for name in methods if type(getattr(module, name)).__name__ != "Routed"]

@@ -26,7 +26,7 @@ class Draws:
         self._active = active
         self.opencv = False
         """OpenCV has a generator for each thread, so it is seeded for each call."""
-        self.on_first_use = False
+        self._seeds_opencv = self.on_first_use = False
         """Each worker seeds itself or makes a generator, so each one's first call is watched."""
 
     def route(self, frame: FrameType, receiver: Any, reach: Reach) -> None:
@@ -34,7 +34,8 @@ class Draws:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if not self._active or module.partition(".")[0] in _KNOWN:
             return
-        if self.note_code(code):
+        self._seeds_opencv = self._seeds_opencv or "setRNGSeed" in code.co_names
+        if self.note_code(code) and not self._seeds_opencv:
             self.seed_opencv()
         self._route_variables(frame.f_globals, module, code.co_names, depth=2)
         if receiver is None:

@@ -93,6 +93,8 @@ class Evaluator:
         self.entered: set[CodeType] = set()
         self._stores: list[tuple[Any, Any]] = []
         self.statements = 0
+        self.fills = False
+        """It has put something in a shared place, which may turn out to be a handle."""
         self._asked_for_pid = False
 
     @property
@@ -159,7 +161,9 @@ class Evaluator:
                 if any(map(_is_held, reach.locks.values())):
                     record.note_locked()
                 if type(found) is not Method and not (op == "attr" and key in _MEASURES):
-                    record.note_read(key if op != "attr" or not memory.is_array(holder) else None, looks)
+                    record.note_read(
+                        key if op != "attr" or not memory.is_array(holder) else None, looks
+                    )
                 if not record.keyed and (found is ABSENT or (type(found) in ATOMS and not found)):
                     scope.vacant.append((record, key))
             return found
@@ -220,6 +224,7 @@ class Evaluator:
         callee = self._value(expr.args[0], scope)
         if type(callee) is MethodType:
             callee = Method(callee.__self__, callee.__name__, callee.__func__)
+        function: Any
         receiver, name, function = callee if type(callee) is Method else (None, "", callee)
         harmless = any(function is each for each in _LOOKS)
         harmless = harmless or (_is_function(function) and process.only_reports(receiver, function))
@@ -232,9 +237,9 @@ class Evaluator:
             return found
         if self._asked_for_pid and not name.endswith("seed"):
             self._check_name(expr, arguments, scope)
-        if receiver is not None and (record := self._reach.find(receiver)) is not None:
-            if record.keyed or not is_watched(function):
-                return self._method(record, name, arguments, scope, looks)
+        record = self._reach.find(receiver)
+        if record is not None and (record.keyed or not is_watched(function)):
+            return self._method(record, name, arguments, scope, looks)
         if type(function) is CACHE and (cache := self._reach.records.get(id(function))):
             # A method's entries are keyed by its object, so a worker's own copy has its own.
             holder = self._reach.find(receiver)
@@ -297,7 +302,7 @@ class Evaluator:
                 return self._reach.item(value, first if arguments else -1)
         else:
             drives = name == "run_until_complete" and isinstance(value, asyncio.AbstractEventLoop)
-            if name == "seek" or drives:
+            if name == "seek" or drives or record.is_handle:
                 self._endanger(record, scope)
                 record.note_seek()
             self._hand_over(value, scope)
@@ -370,6 +375,8 @@ class Evaluator:
             what = f"sys.{key} = ..." if output else "os.environ[...] = ..."
             self.note_effect(Effect(what, scope.where, "Set it once, before the loop"), scope.runs)
             return
+        if type(holder).__module__ == "pandas.core.indexing":  # as in `frame.loc[row] = value`
+            holder, key, change = holder.obj, None, Change.SET
         if isinstance(holder, type) and not is_foundation(holder.__module__):
             self._reach.root(holder, holder.__qualname__)
         elif _is_namespace(holder):
@@ -378,6 +385,7 @@ class Evaluator:
             return
         if change not in (Change.COUNT, Change.FILL, Change.ADD):
             self._endanger(record, scope)
+        self.fills = self.fills or (change is Change.FILL and scope.runs and not record.own)
         if record.variables:
             record.part(key)
         if any(map(_is_held, self._reach.locks.values())):

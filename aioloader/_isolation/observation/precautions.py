@@ -25,9 +25,10 @@ class Precautions:
         self.restarts = 0
         """Moves when workers' copies may disagree with what they shared, and are made again."""
         self.passes = 0
-        self.observations: dict[str, None] = {}
+        self.observations: dict[object, str] = {}
         """For `check`, in the order they were made."""
         self._first_handles: frozenset[str] | None = None
+        self._muted = False
         self._warned: set[str] = set()
         self._warnings: deque[str] = deque()
 
@@ -57,9 +58,13 @@ class Precautions:
             self.version += not self.on_demand
             self.on_demand = True
 
-    def note(self, observation: str) -> None:
+    def note(self, place: object, observation: str) -> None:
+        """The first that is made at a `place` stands for all."""
         with self._lock:
-            self.observations = {**self.observations, observation: None}
+            self.observations = {
+                **self.observations,
+                place: self.observations.get(place, observation),
+            }
 
     def warn_once(self, topic: str, message: str) -> None:
         """The consumer issues it, where the program's own filters and line apply."""
@@ -68,6 +73,9 @@ class Precautions:
                 self._warned.add(topic)
                 self._warnings.append(message)
 
+    def mute(self) -> None:
+        self._muted = True
+
     def issue_warnings(self) -> None:
-        while self._warnings:
+        while self._warnings and not self._muted:
             warn(self._warnings.popleft())

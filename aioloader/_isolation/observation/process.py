@@ -117,7 +117,7 @@ class Settings:
         for each in list(warnings.filters):
             if isinstance(each[1], _ForWorker) and each[1].identity is IDENTITY.get():
                 with contextlib.suppress(ValueError):
-                    warnings.filters.remove(each)  # type: ignore[attr-defined]
+                    warnings.filters.remove(each)
 
 
 class _ForWorker:

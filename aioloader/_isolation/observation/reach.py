@@ -199,7 +199,7 @@ class Reach:
                     self.open(record)
                     for number, part in enumerate(itertools.islice(holder, _SPREAD)):
                         self.add(part, record, number) if callable(part) else None
-                    return list(itertools.islice(holder[key], _SPREAD))
+                    return list(itertools.islice(holder[key], _SPREAD))  # type: ignore[index]
                 return self.add(holder[key], record, key)
             if _is_indexed_freely(holder) and _is_plain_key(key):
                 part = holder[key]
@@ -221,9 +221,9 @@ class Reach:
             for part in held:
                 self.find(part)
             return [found for part in held for found in self.hand_over(part, where, depth + 1)]
-        if record.variables or isinstance(value, torch.utils.data.Dataset) or not record.parent:
-            if not (record.keyed or type(value) in parts.CALLABLES):
-                return []
+        whole = record.variables or isinstance(value, torch.utils.data.Dataset) or not record.parent
+        if whole and not (record.keyed or type(value) in parts.CALLABLES):
+            return []  # its own methods are watched
         record.note_passed(where)
         if id(value) in self._spread:
             return self._spread[id(value)].copy()

@@ -1,5 +1,6 @@
 """Acts on findings: undoes the watched call's writes, and keeps later calls from making them."""
 
+import itertools
 from typing import Any, NamedTuple, Protocol
 
 from aioloader._isolation import memory, parts
@@ -7,7 +8,7 @@ from aioloader._isolation.observation.evaluation import Effect
 from aioloader._isolation.observation.precautions import Precautions
 from aioloader._isolation.observation.stored import Stored, Unbound
 from aioloader._isolation.observation.verdicts import Finding, Hazard, companions
-from aioloader._isolation.private import CACHE
+from aioloader._isolation.private import CACHE, is_table
 
 _ONE_AT_A_TIME = "so {} runs serially, and only while you wait for a batch"
 
@@ -32,6 +33,8 @@ class Circumstances(NamedTuple):
     """The call is one step of an iterator, whose locals keep what it has reached."""
     late: bool
     """Calls that were not watched have run beside each other."""
+    swapped: bool = False
+    """The worker's own variables and settings are in place."""
 
 
 class Remedies:
@@ -40,14 +43,11 @@ class Remedies:
 
     def for_effect(self, effect: Effect) -> None:
         cause = f"{effect.what} ({effect.where}) reaches every thread"
-        self._precautions.note(cause)
         self._serialise(cause, effect.fix)
 
     def for_findings(self, findings: list[Finding], records: list[Stored]) -> None:
         given, swapped = self._given, self._precautions.swapped
         findings = [each for each in findings if _variable(each)[0] not in swapped]
-        for finding in findings:
-            self._precautions.note(str(finding))
         changed = [each for each in findings if each.record.changes() or not each.record.writes]
         late = given.late and bool(changed)
         if late and given.may_copy and not given.quiet:
@@ -65,9 +65,13 @@ class Remedies:
             ordered = finding.hazard in (Hazard.HELD, Hazard.HISTORY)
             if ordered or finding not in copied:
                 self._serialise(str(finding), finding.hazard.value[1])
+            else:
+                self._precautions.note(finding.where, f"{finding}, so each worker has its own")
 
     def _serialise(self, cause: str, fix: str) -> None:
         name = self._given.name
+        remedy = ", so calls are serial" if self._given.may_serialise else ""
+        self._precautions.note(cause.partition(" (")[2], f"{cause}{remedy}")
         if self._given.may_serialise:
             self._precautions.make_serial(name)
             if fix and not self._given.quiet:
@@ -109,6 +113,8 @@ class Remedies:
             return False
         if self._given.resumes and finding.hazard is Hazard.LASTING:
             return False
+        self._precautions.make_private(_attributes(lineage[1:]), restart=False)
+        self._host.catch_up()
         mine = self._host.take_over(holder.value, key)
         if len(lineage) > 1 and not _has_own(lineage[1:], mine):
             return False
@@ -144,16 +150,21 @@ def _rules(finding: Finding) -> list[tuple[type, Any]]:
     """The attributes that lead to it from the worker's own objects, if any do."""
     lineage = finding.record.lineage()
     first = next((number for number, each in enumerate(lineage) if each.own), len(lineage))
-    steps = zip(lineage[first:], lineage[first + 1 :], strict=False)
-    return [(type(above.value), each.key) for above, each in steps if not above.keyed]
+    return _attributes(lineage[first:])
+
+
+def _attributes(lineage: list[Stored]) -> list[tuple[type, Any]]:
+    steps = itertools.pairwise(lineage)
+    inside = itertools.takewhile(lambda step: not is_table(step[0].value), steps)
+    return [(type(above.value), each.key) for above, each in inside if not above.keyed]
 
 
 def _has_own(lineage: list[Stored], start: Any = None) -> bool:
     """Whether the same way now leads the worker to another object."""
     value = lineage[0].value if start is None else start
     try:
-        for above, each in zip(lineage, lineage[1:], strict=False):
-            opaque = isinstance(value, CACHE) or memory.is_array(value) or hasattr(value, "iloc")
+        for above, each in itertools.pairwise(lineage):
+            opaque = isinstance(value, CACHE) or memory.is_array(value) or is_table(value)
             if opaque:
                 return value is not above.value
             value = value[each.key] if above.keyed else parts.parts_of(value)[each.key]

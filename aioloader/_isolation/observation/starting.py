@@ -6,12 +6,12 @@ from typing import Any
 
 from aioloader._isolation import roles
 from aioloader._isolation.observation.draws import Draws
-from aioloader._isolation.observation.observer import Caller
 from aioloader._isolation.observation.precautions import Precautions
 from aioloader._isolation.observation.remedies import Circumstances, Remedies
 from aioloader._isolation.observation.stored import Change
 from aioloader._isolation.observation.tracing import Trace
 from aioloader._isolation.observation.verdicts import Finding, Hazard
+from aioloader._isolation.observation.watch import Caller
 
 _GIVEN = Circumstances("worker_init_fn", True, True, quiet=False, resumes=False, late=False)
 
@@ -23,10 +23,13 @@ def watch(caller: Caller, precautions: Precautions, init: Callable[[int], Any], 
 
     trace = Trace(caller, Draws(active=False), on_danger)
     trace.reach.add_root(init, "worker_init_fn")
+    swaps = bool(precautions.swapped)
     try:
+        if swaps:
+            caller.swap_in()
         trace.run(init, id)
     finally:
-        caller.settings.leave()
+        caller.swap_out()
     caller.settings.spread()
     remedies = Remedies(precautions, caller, _GIVEN)
     for effect in trace.evaluator.effects if caller.settings.own else ():

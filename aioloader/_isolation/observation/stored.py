@@ -16,7 +16,7 @@ import torch
 
 from aioloader._digests import digest
 from aioloader._isolation import handles, memory, parts, roles
-from aioloader._isolation.private import CACHE, CONTAINERS, is_image
+from aioloader._isolation.private import CACHE, CONTAINERS, is_image, is_table
 
 ABSENT: Any = object()
 FEW = 256
@@ -74,7 +74,9 @@ class Stored:
         self.variables = variables or isinstance(value, type | FunctionType)
         self.keyed = isinstance(value, (*CONTAINERS, tuple, CACHE)) and not variables
         self.view = parent is not None and memory.is_array(parent.value) and memory.is_array(value)
-        self.element = parent is not None and (parent.keyed or self.view or parent.element)
+        among = parent and (parent.keyed or self.view or parent.element or is_table(parent.value))
+        acts = roles.role_of(type(value), "") in (roles.Role.DATASET, roles.Role.TRANSFORM)
+        self.element: bool = bool(among) and not acts
         """It is one of many, as a sample's data is."""
         self.fresh: bool = parent is not None and (parent.fresh or parent.gained(key, value))
         """This call put it there."""
@@ -162,6 +164,8 @@ class Stored:
             if not self.own:
                 self._before = memory.snapshot(value, most)
                 self._digest = None if self._before is not None else digest(value)
+        elif is_table(value):
+            self._before = value.copy() if whatever_its_size and not self.own else None
         elif self.own and isinstance(value, CONTAINERS) and len(value) > FEW:
             pass
         elif isinstance(value, set | bytearray):
@@ -206,6 +210,8 @@ class Stored:
                 return {}
         elif isinstance(old, set | bytearray):
             return {} if old == value else {None: None}
+        elif is_table(old):
+            return {} if old.equals(value) else {None: None}
         elif old is not None:
             return {} if memory.same(old, value) else {None: None}
         else:
@@ -227,6 +233,8 @@ class Stored:
         elif isinstance(old, dict):
             for each in changed if key is None else [key]:
                 put(value, each, old.get(each, ABSENT))
+        elif is_table(old):
+            value._update_inplace(old)
         else:
             memory.restore(value, old)
         return True

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import itertools
 import logging
 import operator
@@ -29,8 +30,11 @@ _VISITS = 6
 _MOST_LINES = 1000
 """A frame that has run this many is in a hot loop, and is left to it."""
 _LIBRARY_BYTECODE = 6000
-_MOST_CALLS = 50_000
+_MOST_CALLS = 4000
+_ENTRIES = 24
+"""How often a function is stepped into in one call."""
 _OPAQUE = ("importlib.", "_frozen_importlib", "logging", "torch._dynamo", "torch._inductor")
+_CACHES = functools.cached_property.__get__.__code__
 _WAITS = threading.Condition.wait.__code__
 
 
@@ -45,22 +49,29 @@ class _Frame:
 
 
 class Trace:
-    """What one call did. Only `waits` may be read by other threads before it has ended."""
+    """What one call did. Other threads may read `waits` and `sets_up` while it runs."""
 
     def __init__(self, owner: Owner, draws: Draws, on_danger: Callable[[bool], None]) -> None:
         self.reach = Reach(owner, draws.route_part)
         self.evaluator = Evaluator(self.reach, on_danger)
-        self.waits = False
+        self.waits = self._caches = False
         """It has waited for another thread."""
         self.overhead = 0.0
         """Seconds spent on watching."""
         self._draws = draws
         self._frames: dict[FrameType, _Frame] = {}
         self._unbound: dict[CodeType, Unbound] = {}
+        self._calls: dict[CodeType, int] = {}
+        self._passed_over: set[CodeType] = set()
         self._nested: set[int] = set()
         self._visits = collections.Counter[tuple[CodeType, int]]()
         self._library_left, self._calls_left = _LIBRARY_BYTECODE, _MOST_CALLS
         self._opaque: FrameType | None = None
+
+    @property
+    def sets_up(self) -> bool:
+        """It seems to be making something on first use."""
+        return self._caches or any(state.setup for state in self._frames.copy().values())
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         before, hook = sys.gettrace(), self._on_call
@@ -90,7 +101,7 @@ class Trace:
             self._imagine_the_rest()
             return self.reach.hand_over(result, Where("its result", 0))
         except Exception:
-            _lost_track()
+            lost_track()
             return []
 
     def _imagine_the_rest(self) -> None:
@@ -108,29 +119,40 @@ class Trace:
                     evaluator.imagine(function, [owner] * (owner is not None) + [value] * 4, 1)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._opaque is not None:
+            return None
+        code = frame.f_code
+        calls = self._calls[code] = self._calls.get(code, 0) + 1
         self._calls_left -= 1
-        if self._calls_left < 0 and self._opaque is None:
-            sys.settrace(None)
-        if self._opaque is not None or self._calls_left < 0:
-            self._calls_left += 1
+        if self._calls_left < 0:
+            self._give_up()
+        if self._calls_left < 0 or (calls > 1 and code in self._passed_over) or calls > _ENTRIES:
             return None
         began = perf_counter()
         try:
             return self._enter(frame)
         except Exception:
-            _lost_track()
+            lost_track()
             return None
         finally:
             self.overhead += perf_counter() - began
+
+    def _give_up(self) -> None:
+        """Watching so many calls would cost too much. The lines that are left are imagined."""
+        sys.settrace(None)
+        for frame in list(self._frames):
+            self._on_event(frame, "return", None)
 
     def _enter(self, frame: FrameType) -> Any:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if module.startswith(_OPAQUE):
             self._opaque, frame.f_trace_lines = frame, False
+            del self._calls[code]
             return self._on_opaque
         if module.startswith("aioloader"):
             return None
         self.waits = self.waits or code is _WAITS
+        self._caches = self._caches or code is _CACHES
         if code is process.REDIRECTING or module == process.PYPLOT:
             self._note_effect(frame, module)
         users = is_users(frame.f_globals)
@@ -138,9 +160,11 @@ class Trace:
         known = code in self.evaluator.entered
         self.evaluator.entered.add(code)
         if is_foundation(module) and not module.startswith("scipy"):
+            self._passed_over.add(code)
             return None
-        variables = _locals_of(frame) if users or first == "self" else {}
-        receiver = variables.get(first or "")
+        inner = id(code) in self._nested and "self" in code.co_freevars
+        variables = _locals_of(frame) if users or first == "self" or inner else {}
+        receiver = variables.get("self" if inner else first or "")
         self._draws.route(frame, receiver, self.reach)
         if not users:
             record = self.reach.records.get(id(receiver))
@@ -190,7 +214,7 @@ class Trace:
             ends = event == "return" or state.lines > _MOST_LINES
             self._step(frame, state, None if ends else frame.f_lineno)
         except Exception:
-            _lost_track()
+            lost_track()
             ends = True
         if ends:
             del self._frames[frame]
@@ -234,7 +258,7 @@ class Trace:
             self._draws.end_setup(mark, [record for record, _ in vacant])
 
 
-def _lost_track() -> None:
+def lost_track() -> None:
     """An odd object must not fail the call that reaches it."""
     logging.getLogger("aioloader.observation").debug("could not follow a call", exc_info=True)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from aioloader._isolation import memory, roles
 from aioloader._isolation.observation.stored import ABSENT, Change, Stored, Where, Write, is_vacant
-from aioloader._isolation.private import ATOMS, CACHE, is_image
+from aioloader._isolation.private import ATOMS, CACHE, is_image, is_table
 
 _FEW_COUNTERS = 8
 
@@ -80,7 +80,7 @@ def _hazards(record: Stored, alone: bool) -> Iterator[Finding]:
     changes = record.changes() if record.writes or record.passed else {}
     where = next((write.where for write in record.writes), record.passed)
     for key, value in changes.items() if record.writes else ():
-        if roles.holds_handle(value, depth=3):
+        if record.was_read(key) and roles.holds_handle(value, depth=3):
             yield Finding(Hazard.OPENED, record, None if record.keyed else key, where)
     data = _block_of(record)
     hazard = Hazard.LASTING if record.element else Hazard.WORKING
@@ -130,7 +130,7 @@ def _history(record: Stored) -> Iterator[Finding]:
         if write.change is Change.ADD and isinstance(value, list | deque):
             kept = bool(value or not write.ran) and Change.CLEAR not in kinds
             history = kept and record.was_read(None)
-        elif write.change is Change.SET and write.follows_read and not record.keyed:
+        elif write.change in (Change.SET, Change.FILL) and write.follows_read and not record.keyed:
             history = _is_data(record.changes().get(write.key))
         else:
             history = write.change is Change.ADVANCE
@@ -140,7 +140,7 @@ def _history(record: Stored) -> Iterator[Finding]:
 
 
 def _finding(hazard: Hazard, record: Stored, write: Write) -> Finding:
-    whole = record.keyed or memory.is_array(record.value)
+    whole = not record.variables and _is_data(record.value)
     return Finding(hazard, record, None if whole else write.key, write.where)
 
 
@@ -160,4 +160,9 @@ def _block_of(record: Stored) -> Stored:
 
 def _is_data(value: Any) -> bool:
     containers = dict, list, tuple, deque, set, bytearray, np.ndarray
-    return isinstance(value, containers) or memory.is_array(value) or is_image(value)
+    return (
+        isinstance(value, containers)
+        or memory.is_array(value)
+        or is_image(value)
+        or is_table(value)
+    )
