@@ -65,7 +65,7 @@ class Iterator(_Handle):
             with self._turn, _span():
                 work.begin_wait()
                 deadline = monotonic() + self._timeout
-                while (offer := work.poll(self._wake, None)) is Signal.WAIT:
+                while (offer := work.poll(self._wake, None, True)) is Signal.WAIT:
                     left = deadline - monotonic()
                     if left <= 0:
                         work.end_wait()
@@ -108,7 +108,7 @@ class AsyncIterator(_Handle):
             work.begin_wait()
             deadline = monotonic() + self._timeout
             loop = bell.attach()
-            while (offer := work.poll(bell.ring, loop)) is Signal.WAIT:
+            while (offer := work.poll(bell.ring, loop, False)) is Signal.WAIT:
                 if (left := deadline - monotonic()) <= 0:
                     raise self._timed_out()
                 await bell.wait(min(left, _LONGEST_BLOCK, work.patience()))

@@ -88,7 +88,9 @@ class Pass:
     def start(self, wake: Callable[[], None]) -> None:
         """Plan the epoch and begin to read now, and not at the first `poll`."""
         try:
-            self._start(wake, None).pipeline.look_ahead(self._steps_left(self._progress))
+            self._start(wake, None, blocking=True).pipeline.look_ahead(
+                self._steps_left(self._progress)
+            )
         except BaseException:
             self.abort()
             raise
@@ -111,7 +113,7 @@ class Pass:
             run.monitor.tuner.note_step(perf_counter() - wall, thread_time() - cpu)
 
     def poll(
-        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None
+        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None, blocking: bool
     ) -> Offer | Signal:
         """After `WAIT`, `wake` is called for any news."""
         while not self._ended:
@@ -121,7 +123,7 @@ class Pass:
                     "loader again, after load_state_dict(loader.state_dict()) to go on from here"
                 )
             try:
-                run = self.run or self._start(wake, loop)
+                run = self.run or self._start(wake, loop, blocking)
                 if self._lockstep is not None and not self._lockstep.check():
                     self._lockstep = None
                 result = self._next(run)
@@ -164,7 +166,9 @@ class Pass:
             cursor = replace(cursor, pipe_seed=ranks.rank_0s(spec.sampling.topic, cursor.pipe_seed))
         return replace(cursor, unopened=False)
 
-    def _start(self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> Run:
+    def _start(
+        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None, blocking: bool
+    ) -> Run:
         spec, options, epochs = self.spec, self.spec.options, self._epochs
         self.cursor = cursor = self._plan()
         self._lockstep = self._lockstep_for(cursor)
@@ -180,7 +184,7 @@ class Pass:
             not epochs.completed,
             epochs.dataset_epoch,
         )
-        self.run = run = Run(spec, opening, self._resources, wake, self._watch.spans)
+        self.run = run = Run(spec, opening, self._resources, wake, self._watch.spans, blocking)
         self._watch.follow(run.scheduler.meters, run.scheduler.lock)
         self._watch_for_leaks()
         run.start(loop)
@@ -289,6 +293,8 @@ class Pass:
         if run.pipeline.drained or not left:
             self._exhausted = True
             run.stop()  # frameworks often never ask for the batch after the last
+        if run.monitor is not None:
+            run.monitor.tuner.note_batch()
         self._step_began = (perf_counter(), thread_time()) if meters.gil_bound else None
         return Offer(value, self.cursor, progress)
 

@@ -16,6 +16,7 @@ from aioloader._tuning.costs import Means
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.load import Learnt
 from aioloader._tuning.pacer import Pacer
+from aioloader._tuning.width import WidthSearch
 
 MOST_THREADS = 256
 MOST_FETCHES = 1024
@@ -32,6 +33,23 @@ class Queues:
         self._descriptors = host.spare_descriptors()
         self.all: list[StageQueue] = []
         """Latest step first, which is the order in which workers look for a job."""
+        self._pinning: list[StageQueue] = []
+        """Those with jobs that only the thread that began them can go on with."""
+
+    def search(self) -> WidthSearch | None:
+        """A trial makes some batches late, so there is none where lateness has consequences."""
+        if self._options.timeout or self._options.max_wait:
+            return None
+        return self._resources.recall("width", Learnt(None, search=WidthSearch())).search
+
+    def helped(self) -> list[StageQueue]:
+        """Those whose jobs the consumer may do. It can neither give up on one nor pass it by."""
+        options = self._options
+        impatient = options.timeout or options.max_wait or options.guarded or not options.in_order
+        if impatient or options.worker_init_fn is not None:
+            return []
+        tuned = [queue for queue in self.at(Venue.THREADS) if queue.learnt.limit is not None]
+        return [queue for queue in tuned if not (queue.pacer or queue in self._pinning)]
 
     def at(self, *venues: Venue) -> list[StageQueue]:
         return [queue for queue in self.all if queue.venue in venues]
@@ -67,7 +85,9 @@ class Queues:
         observers = [self._isolation.of_stages[function.number] for function in group]
         if group[-1].name == self._spec.stages[-1].name:
             observers += [self._isolation.of_collate] * first.ordinary  # it may collate too
-        return self._for_functions(name, fixed, False, seconds, pacer, observers, remote)
+        queue = self._for_functions(name, fixed, False, seconds, pacer, observers, remote)
+        self._pinning += [queue] * first.yields
+        return queue
 
     def for_collate(self) -> StageQueue:
         workers, observers = self._options.num_workers, [self._isolation.of_collate]

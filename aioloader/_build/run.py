@@ -18,6 +18,7 @@ from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.monitor import Monitor
 from aioloader._engine.queue import Venue
 from aioloader._engine.scheduler import Scheduler
+from aioloader._engine.tuner import Tuner
 from aioloader._isolation import patching
 from aioloader._isolation.isolation import Isolation, UserFunction
 from aioloader._isolation.worker_state import WorkerState
@@ -27,6 +28,7 @@ from aioloader._plan.fitting import readers_differ
 from aioloader._runners import pool
 from aioloader._runners.inline import InlineRunner
 from aioloader._runners.pool import Thread
+from aioloader._runners.stand_in import StandIn
 from aioloader._runners.tasks import TaskRunner
 from aioloader._runners.threads import Staffing, ThreadRunner
 from aioloader._stats.meters import Meters, Span
@@ -42,18 +44,20 @@ class Run:
         resources: Resources,
         wake: Callable[[], None],
         spans: list[Span] | None,
+        blocking: bool,
     ) -> None:
+        """`blocking`: the consumer's thread has nothing else to do while it waits."""
         self._spec, self._resources, self._pid = spec, resources, os.getpid()
         self.stopped = self._told_all = False
         self._routing = object()
         began = perf_counter()
         self._pool, self._isolation, self._lasting = resources.threads(
-            self, spec.options.persistent_workers, functools.partial(_isolate, spec, resources)
+            self, spec.options.persistent_workers, functools.partial(_isolate, spec, resources, opening.dataset_epoch)
         )
         try:
             if spec.options.isolate_rng:
                 patching.hold(self._routing)
-            self._assemble(opening, wake, began, spans)
+            self._assemble(opening, wake, began, spans, blocking)
         except BaseException:
             patching.release(self._routing)
             self.stopped = self._told_all = True
@@ -61,7 +65,7 @@ class Run:
         resources.add(self)
 
     def _assemble(
-        self, opening: Opening, wake: Callable[[], None], began: float, spans: list[Span] | None
+        self, opening: Opening, wake: Callable[[], None], began: float, spans: list[Span] | None, blocking: bool
     ) -> None:
         spec, options, isolation = self._spec, self._spec.options, self._isolation
         if isolation.in_place and not self._lasting:
@@ -89,9 +93,13 @@ class Run:
         self._originals = WorkerState(isolation)
         own = queues.at(Venue.CONSUMER)
         self._inline = InlineRunner(scheduler, own, self._originals, options.isolate_rng)
-        self.pipeline = assembly.pipeline(scheduler, self._inline.work if own else None)
         size = MOST_THREADS if options.num_workers is None else options.num_workers
         staffing = Staffing(isolation, size, opening.cursor.reader_seed, opening.dataset_epoch)
+        self._stand_in = None
+        if blocking and not own and (helped := queues.helped()):
+            self._stand_in = StandIn(scheduler, helped, staffing)
+        inline = self._inline if own else self._stand_in
+        self.pipeline = assembly.pipeline(scheduler, inline.work if inline else None)
         self._on_threads = queues.at(Venue.THREADS, Venue.EXECUTOR)
         self._threads = ThreadRunner(scheduler, self._on_threads, self._pool, staffing)
         self._tasks: TaskRunner | None = None
@@ -100,7 +108,8 @@ class Run:
         waits = options.retries or any(f.settings.retries for f in spec.functions)
         if waits or any(queue.pacer or queue not in own for queue in queues.all):
             polls = any(function.yields for function in spec.functions)
-            self.monitor = Monitor(options, scheduler, queues.cores, polls)
+            tuner = Tuner(scheduler, queues.cores, queues.search(), perf_counter())
+            self.monitor = Monitor(options, scheduler, tuner, polls)
             self._monitor_thread = Thread("monitor", self.monitor.run, self._resources.holder)
 
     def start(self, callers_loop: asyncio.AbstractEventLoop | None) -> None:
@@ -109,6 +118,8 @@ class Run:
             self._start_tasks(callers_loop if options.event_loop == "auto" else None)
         scheduler.attach(self._inline, self._inline.queues)
         scheduler.attach(self._threads, self._on_threads)
+        if self._stand_in is not None:
+            scheduler.attach_stand_in(self._stand_in, self._stand_in.queues)
         fixed = options.num_workers if self._on_threads else 0
         with scheduler:
             self._threads.start(fixed or max(self._threads.reserved, len(self._pool.workers)))
@@ -139,6 +150,8 @@ class Run:
         """Called by the consumer after an exception, which may have come from a signal."""
         self.scheduler.recover()
         self._inline.recover()
+        if self._stand_in is not None:
+            self._stand_in.recover()
 
     def stop(self) -> None:
         """Signal everything to end. It never waits, and may run inside a finaliser."""
@@ -149,6 +162,8 @@ class Run:
         scheduler.meters.end(perf_counter())
         scheduler.stop()
         self._threads.stop()
+        if self._stand_in is not None:
+            self._stand_in.stop()
         if self._tasks is not None:
             self._tasks.stop()
         if self.monitor is not None:
@@ -174,7 +189,7 @@ class Run:
         return self._tasks is not None and not self._tasks.ended and self._tasks.loop.is_running()
 
 
-def _isolate(spec: Spec, resources: Resources) -> Isolation:
+def _isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
     stages = [
         UserFunction(
             "the transform" if each.name == "transform" else f"the {each.name} stage",
@@ -194,6 +209,7 @@ def _isolate(spec: Spec, resources: Resources) -> Isolation:
         spec.options,
         stages,
         resources.precautions,
+        epoch=epoch,
         one_reader=one_reader,
         stacks=stacks,
         gathers=stacks and not stages and collate.can_gather(spec.dataset),

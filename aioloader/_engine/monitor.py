@@ -21,12 +21,12 @@ _CLOCKS = 4
 
 
 class Monitor:
-    def __init__(self, options: Options, scheduler: Scheduler, cores: int, polls: bool) -> None:
+    def __init__(self, options: Options, scheduler: Scheduler, tuner: Tuner, polls: bool) -> None:
         """`polls`: outputs may appear while their job runs, so the consumer looks each tick."""
         self._scheduler, self._polls = scheduler, polls
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._deadlines = Deadlines(options, scheduler)
-        self.tuner = Tuner(scheduler, cores, perf_counter())
+        self.tuner = tuner
 
     def wake(self) -> None:
         self._bell.put(None)

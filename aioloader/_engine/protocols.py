@@ -69,6 +69,8 @@ class Worker(ABC):
     """It takes no further job."""
     committed = False
     """It takes only the jobs that are pinned to it."""
+    stands_in = False
+    """It is the consumer, and serves the queues that are `inline`, which no other worker does."""
     clock: int | None = None
     """The CPU clock of a thread."""
 

@@ -12,10 +12,11 @@ from aioloader._tuning.costs import Means, affordable
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.policies import chunk_size
+from aioloader._tuning.width import UNLIMITED
 
 _COMPUTING = 15
 """Samples that only compute gain nothing from being spread out, so their chunks are longer."""
-_WHOLE_BLOCK = UNLIMITED = 1 << 30
+_WHOLE_BLOCK = UNLIMITED
 
 
 class Venue(enum.Enum):
@@ -79,8 +80,10 @@ class StageQueue:
         """How many workers may ever serve it, given what its functions were seen to do."""
         self.crew: dict[str, None] = {}
         """Those that have."""
-        self._busy, self._news, self._held_back = 0.0, -1, False
-        self._settled = self.alone = False
+        self._busy, self._news = 0.0, -1
+        self._settled = self.alone = self._helped = False
+        self.inline = False
+        """For now the consumer serves it, in place of the threads."""
         self._follow()
 
     def _follow(self) -> None:
@@ -94,12 +97,22 @@ class StageQueue:
             self.exclusive = self.exclusive or observer.serial
             on_demand = on_demand or observer.on_demand
         self.cap = 1 if self.exclusive else int(cap)
-        self.limit = 1 if alone else min(self.cap, self._wanted)
+        self.limit = 1 if alone else min(self.cap, max(self._wanted, 1))
+        if self.exclusive:  # its next call goes on from the state that its last one left
+            self.inline = self.inline and self._helped
+        else:
+            affords = self.inline or len(self.crew) < self.cap
+            self.inline = self._helped and not self._wanted and affords
         self.alone = alone
         self._settled = not alone and (self.cap == UNLIMITED or self.exclusive)
         if len(self.crew) > self.cap:
             self.crew = dict.fromkeys(list(self.crew)[: self.cap])
-        self.gated = self._held_back or self.exclusive or on_demand or self.venue is Venue.CONSUMER
+        self.gated = not self._wanted or self.exclusive or on_demand or self.venue is Venue.CONSUMER
+
+    def set_helped(self, helped: bool) -> None:
+        """Say whether the consumer can stand in for its threads."""
+        self._helped = helped
+        self._follow()
 
     def is_serial(self) -> bool:
         """Whether a function of its has been found to be, even during a job that still runs."""
@@ -109,6 +122,8 @@ class StageQueue:
 
     def admits(self, worker: Worker | None) -> bool:
         """`None` stands for a new worker."""
+        if self.inline or (worker is not None and worker.stands_in):
+            return self.inline and worker is not None and worker.stands_in
         return len(self.crew) < self.cap or (worker is not None and worker.name in self.crew)
 
     def put(self, job: Job, urgent: bool = False) -> None:
@@ -150,7 +165,7 @@ class StageQueue:
             return None
         job, chunk = self.jobs[0][2], self.chunk
         self.running += 1
-        if self.observers:
+        if self.observers and not self.inline:
             self.crew[worker.name] = None
         if self.bundle > chunk:  # but never so that a thread would go without work
             backlog = len(self.jobs) * len(job.block.indices)
@@ -197,7 +212,7 @@ class StageQueue:
             learnt, computed = self.learnt, cpu > 0.75 * seconds
             contended = learnt.limit is not None and learnt.limit.contended
             cost = learnt.note_job((cpu if contended else spent) / samples, computed)
-            computing = contended or (computed and cost > self.chunk_seconds / 4)
+            computing = contended or self.inline or (computed and cost > self.chunk_seconds / 4)
             self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
         if self.tally is None:
             return
@@ -209,8 +224,9 @@ class StageQueue:
     def begin_tally(self, now: float, waited: float) -> None:
         self.tally = Tally(now, waited, self.tally.changed if self.tally else 0.0)
 
-    def configure(self, limit: int, bundle: int, gated: bool, now: float, waited: float) -> None:
-        before, self._wanted, self._held_back = self.limit, limit, gated
+    def configure(self, width: int, bundle: int, now: float, waited: float) -> None:
+        """With a `width` of 0, one job runs at a time, and only while the consumer waits."""
+        before, self._wanted = self.limit, width
         self._follow()
         if self.limit != before:
             self.tally = Tally(now, waited, now)

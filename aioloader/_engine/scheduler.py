@@ -56,6 +56,7 @@ class Scheduler:
         self.stopped = False
         self.fatal: BaseException | None = None
         self._runners: dict[StageQueue, Runner] = {}
+        self._stand_in: Runner | None = None
         self._exclusive = [queue for queue in queues if queue.exclusive or queue.observers]
         self._deferred: list[Callable[[], object]] = []
         self._wake_monitor: Callable[[], None] | None = None
@@ -88,6 +89,18 @@ class Scheduler:
         with self:
             self._runners.update(dict.fromkeys(queues, runner))
 
+    def attach_stand_in(self, runner: Runner, queues: Iterable[StageQueue]) -> None:
+        """The consumer can serve `queues`, when the tuner gives them no thread."""
+        with self:
+            self._stand_in = runner
+            for queue in queues:
+                queue.set_helped(True)
+
+    def dismiss_stand_in(self) -> None:
+        with self:
+            for queue in self.queues:
+                queue.set_helped(False)
+
     def _dispatch(self) -> None:
         if self.stopped:
             self._discard()
@@ -97,7 +110,7 @@ class Scheduler:
             self._deferred.append(self.wake_consumer)
         for queue, runner in self._runners.items():
             if queue.jobs and queue.running < queue.limit and self._may_start(queue):
-                self.defer(runner.wake(queue, None))
+                self.defer(((queue.inline and self._stand_in) or runner).wake(queue, None))
             if queue.pinned and self._has_room(queue):
                 for job in queue.pinned:
                     self.defer(runner.wake(queue, job.pin))
@@ -132,7 +145,7 @@ class Scheduler:
 
     def _discard(self) -> None:
         """Let go of every block, and break the cycles that hold the dataset."""
-        self._wake_monitor, self._runners = None, {}
+        self._wake_monitor, self._stand_in, self._runners = None, None, {}
         parts: list[Any] = [self.running, self.twins, self.retries, *self.segments, *self.queues]
         for part in parts:
             part.clear()
@@ -300,6 +313,8 @@ class Scheduler:
         if job is None or (queue.pacer is not None and self._clock() < queue.pacer.due):
             return False
         block = job.block
+        if queue.inline:  # a later sample could keep the consumer from a batch that is ready
+            return self._is_needed(block)
         sample_bytes = self.segments[block.segment].sample_bytes or 0.0
         fits = self.size + self._expected * sample_bytes < self.meters.buffer_limit
         return fits or job.step is block.collate or self._is_needed(block)

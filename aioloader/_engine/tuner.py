@@ -1,6 +1,7 @@
 """Shows the queues' measurements to the policies in `_tuning`, and applies what they decide."""
 
 import sys
+from time import perf_counter
 
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.queue import StageQueue, Venue
@@ -9,6 +10,7 @@ from aioloader._stats.report import gil_enabled
 from aioloader._tuning import policies
 from aioloader._tuning.gil import Tick, step_needs_gil
 from aioloader._tuning.limit import Observation
+from aioloader._tuning.width import UNLIMITED, Bounds, Stretch, WidthSearch
 
 _SHORTEST_WINDOW = 0.03
 _LONGEST_PREEMPTION = 0.0125
@@ -19,7 +21,10 @@ _NOTICEABLE_WAIT = 0.02
 class Tuner:
     """Called by the monitor, under the scheduler's lock."""
 
-    def __init__(self, scheduler: Scheduler, cores: int, now: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, cores: int, search: WidthSearch | None, now: float
+    ) -> None:
+        """Only the consumer writes to `search`."""
         self._scheduler, self._queues, self._cores = scheduler, scheduler.queues, cores
         self._gil, self._began = gil_enabled(), now
         self._finished = dict.fromkeys(self._queues, 0)
@@ -28,6 +33,10 @@ class Tuner:
         self._cpu: dict[StageQueue, float] = {}
         self._used = dict.fromkeys(self._queues, (now, 0.0))
         self._step_needs_gil = True
+        self._search = search
+        self._delivered: Stretch | None = None
+        """The pass's totals when the search last saw them, and the time then."""
+        self._due_batches, self._due_time = 0, 0.0
         for queue in self._queues:
             queue.begin_tally(now, 0.0)
             self._apply(queue, now)
@@ -35,6 +44,29 @@ class Tuner:
     def note_step(self, wall: float, cpu: float) -> None:
         """Called by the consumer, with what its last step took."""
         self._step_needs_gil = step_needs_gil(wall, cpu)
+
+    def note_batch(self) -> None:
+        """Called by the consumer, without the lock, for each batch that it takes."""
+        scheduler, search, meters = self._scheduler, self._search, self._scheduler.meters
+        if search is None or meters.batches < self._due_batches:
+            return
+        if (now := perf_counter()) < self._due_time and not scheduler.stopped:
+            return
+        cpu = sum([queue.cpu for queue in self._queues if queue.venue is Venue.THREADS])
+        totals = Stretch(meters.batches, meters.samples, now, meters.waited, cpu)
+        before, self._delivered = self._delivered, totals
+        if before is not None and (queues := list(filter(_is_searched, self._queues))):
+            ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])
+            width = max(map(self._width_of, queues))
+            bounds = Bounds(width, max(map(_widest, queues)), ahead)
+            tried = search.width
+            search.observe(totals.minus(before), bounds)
+            if search.width != tried:
+                with scheduler:
+                    for queue in queues:
+                        self._apply(queue, now)
+        batches, seconds = search.wanted()
+        self._due_batches, self._due_time = meters.batches + batches, now + seconds
 
     def tune(self, tick: Tick) -> None:
         scheduler, now = self._scheduler, tick.now
@@ -121,10 +153,27 @@ class Tuner:
             limit.observe(seen)
 
     def _apply(self, queue: StageQueue, now: float) -> None:
-        bound, tuned = queue.learnt.gil.bound, queue.learnt.limit
-        limit = 1 if bound else tuned.limit if tuned else queue.full_limit
-        bundle, gated = tuned.bundle if tuned else 1, bound and self._step_needs_gil
-        queue.configure(limit, bundle, gated, now, self._scheduler.waited(now))
+        bundle = queue.learnt.limit.bundle if queue.learnt.limit else 1
+        queue.configure(self._width_of(queue), bundle, now, self._scheduler.waited(now))
+
+    def _width_of(self, queue: StageQueue) -> int:
+        width = self._search.width if self._search and _is_searched(queue) else None
+        if width is None:  # Python code beside such a step makes each of its ops wait for the GIL
+            width = 0 if queue.learnt.gil.bound and self._step_needs_gil else UNLIMITED
+        return min(width, _widest(queue))
+
+
+def _widest(queue: StageQueue) -> int:
+    tuned = queue.learnt.limit
+    return 1 if queue.learnt.gil.bound else tuned.limit if tuned else queue.full_limit
+
+
+def _is_searched(queue: StageQueue) -> bool:
+    """Work that waits is sized by its latency, which shows sooner than its rate."""
+    tuned = queue.learnt.limit
+    if tuned is None or queue.venue is not Venue.THREADS or queue.exclusive or queue.pacer:
+        return False
+    return queue.learnt.gil.bound or not tuned.waits
 
 
 def _may_hold_gil(queue: StageQueue) -> bool:

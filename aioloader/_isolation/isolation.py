@@ -38,6 +38,7 @@ class Isolation:
         stages: Sequence[UserFunction],
         precautions: Precautions,
         *,
+        epoch: int | None,
         one_reader: bool,
         stacks: bool,
         gathers: bool,
@@ -47,6 +48,8 @@ class Isolation:
         `gathers`: whole batches are made without the user's code.
         """
         self.dataset, self.shape, self.options = dataset, shape, options
+        self.epoch = epoch
+        """The one that the loader had told the dataset by then."""
         self.functions = tuple(stage.function for stage in stages)
         self.precautions, self.copiers = precautions, Copiers()
         self.turn = threading.RLock()
@@ -91,6 +94,12 @@ class Isolation:
         ]
         stock = stacks or options.collate_fn in (default_convert, list, tuple)
         self.of_collate = None if stock else self._observer("collate_fn", False, False, alone=False)
+
+    @property
+    def minds_threads(self) -> bool:
+        """Whether a function has been seen to use state that its thread has for itself."""
+        observers = (self.of_dataset, *self.of_stages, self.of_collate)
+        return self.precautions.main_thread_calls or any(o.minds_threads for o in observers if o)
 
     def _survey_all(self, shared: set[int]) -> Survey:
         """Set `survey`, and return the one of the functions alone."""

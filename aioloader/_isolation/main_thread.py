@@ -4,11 +4,12 @@ import asyncio
 import functools
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from aioloader._isolation import patching
-from aioloader._isolation.worker_info import IDENTITY
+from aioloader._isolation.worker_info import IDENTITY, Identity
 
 _TIMERS = ("alarm", "setitimer")
 
@@ -19,8 +20,17 @@ def install() -> None:
         patching.redirect(asyncio.events.BaseDefaultEventLoopPolicy.get_event_loop, _get_event_loop)
 
 
-def _get_event_loop(original: Any, policy: Any) -> Any:
+def _caller() -> Identity | None:
+    """The worker that calls. On the main thread, which may stand in for one, handlers run too."""
     identity = IDENTITY.get()
+    if identity is None or threading.current_thread() is threading.main_thread():
+        return None
+    identity.precautions.note_main_thread_call()
+    return identity
+
+
+def _get_event_loop(original: Any, policy: Any) -> Any:
+    identity = _caller()
     if identity is not None and policy._local._loop is None and not policy._local._set_called:
         policy.set_event_loop(loop := policy.new_event_loop())
         identity.on_exit.callback(loop.close)
@@ -29,13 +39,13 @@ def _get_event_loop(original: Any, policy: Any) -> Any:
 
 def _signal(original: Any, /, signalnum: int, handler: Any) -> Any:
     """A signal goes to the process, whose handlers are the trainer's."""
-    identity = IDENTITY.get()
+    identity = _caller()
     if identity is None:
         return original(signalnum, handler)
     if signalnum == getattr(signal, "SIGALRM", None) and callable(handler):
         _silence_timers()
         caller = sys._getframe(2)
-        identity.warn(
+        identity.precautions.warn_once(
             "alarm",
             f"signal.signal(SIGALRM) ({caller.f_code.co_filename}:{caller.f_lineno}) cannot "
             "interrupt a thread, so that alarm never rings. Limit a read with sample_timeout=",
@@ -54,6 +64,6 @@ def _silence_timers() -> None:
 def _unless_in_worker(timer: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(timer)
     def wrapper(*args: Any) -> Any:
-        return timer(*args) if IDENTITY.get() is None else 0 if len(args) == 1 else (0.0, 0.0)
+        return timer(*args) if _caller() is None else 0 if len(args) == 1 else (0.0, 0.0)
 
     return wrapper

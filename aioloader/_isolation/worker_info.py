@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data._utils import worker
 
 from aioloader._isolation.patching import redirect
+
+if TYPE_CHECKING:
+    from aioloader._isolation.observation.precautions import Precautions
 
 
 class Identity:
@@ -21,7 +23,7 @@ class Identity:
         num_workers: int,
         seed: int,
         dataset: Any,
-        warn: Callable[[str, str], None],
+        precautions: "Precautions",
         copy: Any,
     ) -> None:
         fields: dict[str, Any] = {"id": id, "num_workers": num_workers, "seed": seed}
@@ -31,7 +33,7 @@ class Identity:
             fields["worker_method"] = "thread"
         self.info = worker.WorkerInfo(**fields, dataset=dataset)
         self.asked = False
-        self.warn, self.copy = warn, copy
+        self.precautions, self.copy = precautions, copy
         self.on_exit = contextlib.ExitStack()
         self._handlers: dict[int, Any] = {}
 

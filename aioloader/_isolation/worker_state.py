@@ -31,7 +31,7 @@ class WorkerState:
         self.dataset_epoch: int | None = None
         self._copy = Copy(isolation.survey, isolation.copiers)
         self._init_context: RngContext | None = None
-        self._arguments: tuple[int, int, int, int | None] | None = None
+        self._arguments: tuple[int, int, int] | None = None
         self._borrowed = self._copied = False
         self._called: set[Observer] = set()
         self._version, self._restarts = 0, self._precautions.restarts
@@ -40,10 +40,10 @@ class WorkerState:
         self._displaced: list[tuple[Any, Any, Any]] = []
         self._caches: dict[int, Any] = {}
 
-    def become_worker(self, worker: int, workers: int, base_seed: int, epoch: int | None) -> None:
+    def become_worker(self, worker: int, workers: int, base_seed: int) -> None:
         """Take copies for the calling thread, and run `worker_init_fn`."""
-        isolation, self.dataset_epoch = self.isolation, epoch
-        self._arguments = worker, workers, base_seed, epoch
+        isolation, self.dataset_epoch = self.isolation, self.isolation.epoch
+        self._arguments = worker, workers, base_seed
         options, stream = isolation.options, isolation.shape.stream
         init = options.worker_init_fn
         reader = worker == 0 and not isolation.on_consumer
@@ -66,7 +66,7 @@ class WorkerState:
             workers,
             base_seed + worker,
             self.dataset,
-            self._precautions.warn_once,
+            self._precautions,
             self._copy,
         )
         IDENTITY.set(self.identity)
@@ -88,7 +88,7 @@ class WorkerState:
         return self.dataset is not self.isolation.dataset
 
     def follow_epoch(self, epoch: int | None) -> None:
-        """Pass on to a copy that outlasts its pass what the original has since been told."""
+        """Pass on to a copy what the original has been told since the pass that it shows."""
         before, self.dataset_epoch = self.dataset_epoch, epoch
         if self.has_own_dataset and epoch not in (None, before):
             self.dataset.set_epoch(epoch)

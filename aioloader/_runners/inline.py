@@ -68,8 +68,11 @@ class InlineRunner(Worker):
                 thread_state.single_threaded(self),
                 thread_state.default_modes(),
             ):
-                run_in(None, self._serve, job)
+                self._enter(self._serve, job)
         return job is not None
+
+    def _enter(self, serve: Callable[[Job], None], job: Job) -> None:
+        run_in(None, serve, job)
 
     def _serve(self, job: Job | None) -> None:
         scheduler = self._scheduler

@@ -108,7 +108,7 @@ class ThreadWorker(Worker):
         if host_thread.state is None:
             # Kept first, so that it is disposed of whatever happens next.
             state = host_thread.keep(WorkerState(staffing.isolation))
-            state.become_worker(self.id, staffing.size, staffing.seed, staffing.dataset_epoch)
+            state.become_worker(self.id, staffing.size, staffing.seed)
         self.state = host_thread.state
         self.state.follow_epoch(staffing.dataset_epoch)
 

@@ -76,6 +76,11 @@ class ConcurrencyLimit:
         crowded = self.base and self.limit >= 2 * self.opening and (self.gil or not self.cores)
         return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
 
+    @property
+    def waits(self) -> bool:
+        """Whether its jobs have been seen to wait for something other than the CPU or the GIL."""
+        return not self.computing and self.limit >= min(self.opening, self.most)
+
     def fit(self, fresh: "ConcurrencyLimit") -> None:
         """Keep what was learnt, within the bounds that the machine sets now."""
         self.most, self.cores = fresh.most, fresh.cores

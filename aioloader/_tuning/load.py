@@ -1,12 +1,13 @@
 """What has been measured of one queue's jobs."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from aioloader._tuning.gil import GilWatch
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.pacer import Pacer
+from aioloader._tuning.width import WidthSearch
 
 
 @dataclass(slots=True)
@@ -21,6 +22,8 @@ class Learnt:
     """Seconds a sample."""
     computes: float = 0.0
     """The share of recent jobs that spent their time on the CPU."""
+    search: WidthSearch | None = None
+    """For the pass as a whole."""
 
     def note_job(self, cost: float, computed: bool) -> float:
         self.computes += (computed - self.computes) / 32
@@ -32,7 +35,7 @@ class Learnt:
         limit = copy.copy(self.limit)
         if limit is not None and fresh.limit is not None:
             limit.fit(fresh.limit)
-        return type(self)(limit, self.pacer, copy.copy(self.gil), self.cost, self.computes)
+        return replace(self, limit=limit, gil=copy.copy(self.gil), search=copy.copy(self.search))
 
 
 @dataclass(slots=True)

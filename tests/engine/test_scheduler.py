@@ -166,7 +166,7 @@ def test_the_first_of_a_hedged_pair_wins_and_the_other_is_ignored(winner):
 def test_a_hedge_starts_though_the_stuck_job_fills_a_tuned_limit():
     rig = Rig()
     rig.fetches.learnt.limit = ConcurrencyLimit(1, 8, 8, 2)
-    rig.fetches.configure(1, 1, False, 0.0, 0.0)
+    rig.fetches.configure(1, 1, 0.0, 0.0)
     rig.add([0])
     stuck = rig.start()
     for _ in range(2):

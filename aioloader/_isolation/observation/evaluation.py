@@ -243,7 +243,7 @@ class Evaluator:
         if type(function) is CACHE and (cache := self._reach.records.get(id(function))):
             # A method's entries are keyed by its object, so a worker's own copy has its own.
             holder = self._reach.find(receiver)
-            if not (holder and holder.own and type(receiver).__hash__ is object.__hash__):
+            if not (holder and holder.own and id(type(receiver).__hash__) == id(object.__hash__)):
                 self._reach.open(cache)
                 cache.note_read(None, only_looks=False)
                 cache.note_passed(scope.where)

@@ -60,6 +60,10 @@ class Observer:
         return self._brief.in_place and self._precautions.on_demand
 
     @property
+    def minds_threads(self) -> bool:
+        return self._draws.opencv
+
+    @property
     def news(self) -> int:
         """Moves whenever `serial` or `on_demand` may have changed."""
         return self._precautions.version

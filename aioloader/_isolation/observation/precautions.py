@@ -21,6 +21,8 @@ class Precautions:
         """The functions, by name, that run one call at a time while the consumer waits."""
         self.on_demand = False
         """The stream keeps its place in an attribute, so it is not read ahead."""
+        self.main_thread_calls = False
+        """A worker has made a call that would change the trainer's state on its thread."""
         self.version = 0
         self.restarts = 0
         """Moves when workers' copies may disagree with what they shared, and are made again."""
@@ -57,6 +59,9 @@ class Precautions:
         with self._lock:
             self.version += not self.on_demand
             self.on_demand = True
+
+    def note_main_thread_call(self) -> None:
+        self.main_thread_calls = True
 
     def note(self, place: object, observation: str) -> None:
         """The first that is made at a `place` stands for all."""

@@ -1,0 +1,151 @@
+"""How many threads deliver the most, found by trying. The policy reads no clock and takes no lock.
+
+Code that lets go of the GIL for microseconds at a time looks neither busy nor blocked, and is
+slower on two threads than on one. Only the rate of delivery shows that.
+"""
+
+import operator
+import statistics
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+UNLIMITED = 1 << 30
+
+_WINDOW_SECONDS = 0.035
+_WINDOW_BATCHES = 3
+_PAIRS = 3
+_CLEAR_LOSS, _CLEAR_GAIN = 0.8, 1.1
+_PRICE = 100
+"""Seconds of rest for each second that trials lose, so that they cost 1% at most."""
+_FREE_SECONDS = 0.05
+_SHORTEST_REST, _LONGEST_REST = 1.0, 64.0
+_PRODUCTIVE = 0.85
+_INLINE_CORES = 2.2
+"""Work that uses more cores than this cannot be faster on one."""
+_SLOWDOWN = 0.5
+
+
+class Stretch(NamedTuple):
+    """What some batches in a row took, the consumer's steps included."""
+
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    cpu: float = 0.0
+    """Seconds, in the loader's jobs."""
+
+    def plus(self, other: "Stretch") -> "Stretch":
+        return Stretch(*map(operator.add, self, other))
+
+    def minus(self, other: "Stretch") -> "Stretch":
+        return Stretch(*map(operator.sub, self, other))
+
+    @property
+    def rate(self) -> float:
+        return self.samples / self.seconds
+
+
+class Bounds(NamedTuple):
+    width: int
+    """The one in force. 0: the work is done while the consumer waits, on its thread if it can."""
+    widest: int
+    """What the queues' own limits allow."""
+    ahead: int
+    """Batches that are under way or waiting, and so owe something to this width."""
+
+
+@dataclass(slots=True)
+class WidthSearch:
+    """Runs a rival width in turns with the best so far, and keeps whichever delivers more."""
+
+    width: int | None = None
+    """The most threads for a queue. `None` until the first trial."""
+    best: int = UNLIMITED
+    rivals: tuple[int, ...] = ()
+    """Those left in this round, the one on trial first."""
+    met: frozenset[int] = frozenset()
+    gains: tuple[float, ...] = ()
+    baseline: Stretch | None = None
+    """The latest window at the best width, while a rival's is being measured."""
+    window: Stretch = field(default_factory=Stretch)
+    warming: int = _WINDOW_BATCHES
+    """Batches to pass over before the window begins."""
+    warmed: float = 0.0
+    lost: float = 0.0
+    rest: float | None = None
+    pause: float = _SHORTEST_REST
+    usual: float = 0.0
+    """The rate when the last round ended."""
+
+    def wanted(self) -> tuple[int, float]:
+        """How many batches, and how many seconds, should pass before the next `observe`."""
+        if self.warming > 0:
+            return self.warming, 0.0
+        return 1, _WINDOW_SECONDS - self.window.seconds
+
+    def observe(self, stretch: Stretch, bounds: Bounds) -> None:
+        if self.warming > 0:
+            self.warming -= stretch.batches
+            self.warmed += stretch.seconds
+            return
+        self.window = window = self.window.plus(stretch)
+        if window.seconds < _WINDOW_SECONDS or window.batches < max(_WINDOW_BATCHES, bounds.ahead):
+            return
+        self.window, before = Stretch(), self.width
+        if self.baseline is not None:
+            self._compare(self.baseline, window, bounds)
+        elif self.rivals or self._is_due(window, bounds):
+            self._challenge(window, bounds)
+        if self.width != before:
+            self.warming, self.warmed = bounds.ahead, 0.0
+
+    def _is_due(self, window: Stretch, bounds: Bounds) -> bool:
+        if self.rest is None:
+            # Threads that each keep a core busy are probably right, and a trial of fewer is dear.
+            productive = window.cpu > _PRODUCTIVE * max(bounds.width, 2) * window.seconds
+            self.rest = _PRICE * (window.seconds - 2 * _FREE_SECONDS) if productive else 0.0
+        self.rest -= window.seconds
+        slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest
+        return self.rest <= 0 or slowed
+
+    def _challenge(self, window: Stretch, bounds: Bounds) -> None:
+        if not self.rivals:
+            self.best = bounds.width if bounds.width < bounds.widest else UNLIMITED
+            self.met, self.lost = frozenset([self.best]), 0.0
+            self.rivals = self._neighbours(window, bounds.widest)
+        if self.rivals:
+            self.baseline, self.width = window, self.rivals[0]
+        else:
+            self._end_round(window)
+
+    def _neighbours(self, window: Stretch, widest: int) -> tuple[int, ...]:
+        """One thread often loses to both none and two, so each of those two tries the other."""
+        best = min(self.best, widest)
+        near = [0] * (window.cpu < _INLINE_CORES * window.seconds) + [best // 2, max(2 * best, 2)]
+        widths = (width if width < widest else UNLIMITED for width in near + [1] * (not best))
+        return tuple(width for width in dict.fromkeys(widths) if width not in self.met)
+
+    def _compare(self, baseline: Stretch, trial: Stretch, bounds: Bounds) -> None:
+        rival, ratio = self.rivals[0], trial.rate / baseline.rate
+        self.lost += (trial.seconds + self.warmed) * max(0.0, 1 - ratio)
+        # A consumer that seldom waits is better off with room to spare. Otherwise fewer win a tie.
+        handicap = 1.1 - 0.12 * min(1.0, baseline.waited / baseline.seconds)
+        gain = ratio / handicap if rival < self.best else ratio * handicap / 1.02
+        self.gains, self.baseline, self.width = (*self.gains, gain), None, self.best
+        wins = len(self.gains) > 1 and min(self.gains) > _CLEAR_GAIN
+        loses = max(self.gains) < (1 if len(self.gains) > 1 else _CLEAR_LOSS)
+        if not (wins or loses or len(self.gains) == _PAIRS):
+            return
+        self.met, self.rivals = self.met | {rival}, self.rivals[1:]
+        if statistics.median(self.gains) > 1:
+            self.best = self.width = rival
+            self.rivals, self.pause = self._neighbours(trial, bounds.widest), _SHORTEST_REST
+            baseline = trial
+        self.gains = ()
+        if not self.rivals:
+            self._end_round(baseline)
+
+    def _end_round(self, window: Stretch) -> None:
+        self.rest, self.usual = max(self.pause, _PRICE * self.lost), window.rate
+        self.pause = min(2 * self.pause, _LONGEST_REST)
