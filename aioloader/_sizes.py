@@ -60,6 +60,8 @@ def _size(value: Any, depth: int, seen: set[int]) -> float:
         return sys.getsizeof(value)
     if kind is Tensor and value.layout is strided:
         return value.nbytes  # type: ignore[no-any-return]
+    if kind is np.ndarray and value.base is None and not value.dtype.hasobject:
+        return value.nbytes  # type: ignore[no-any-return]
     if depth > _DEEPEST:
         return sys.getsizeof(value)
     if kind is dict:

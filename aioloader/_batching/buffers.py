@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 LARGE_BYTES = 1 << 20
 """Smaller batches are left to the allocator."""
 
+LARGE_ROW_BYTES = 1 << 16
+"""Moving a smaller tensor by itself costs more than it saves."""
+
 _ALIGNMENT = 64
 _SPARE = 8
 
@@ -95,7 +98,7 @@ class Rows:
         tensor = as_plain_tensor(value)
         if (
             tensor is None
-            or tensor.nbytes * self._count < LARGE_BYTES
+            or tensor.nbytes < max(LARGE_ROW_BYTES, LARGE_BYTES / self._count)
             or not tensor.is_contiguous()
         ):
             return value

@@ -12,7 +12,14 @@ import torch
 from torch.utils.data import TensorDataset
 from torch.utils.data._utils import collate as stock
 
-from aioloader._batching.buffers import LARGE_BYTES, Buffers, Rows, is_numeric, is_plain
+from aioloader._batching.buffers import (
+    LARGE_BYTES,
+    LARGE_ROW_BYTES,
+    Buffers,
+    Rows,
+    is_numeric,
+    is_plain,
+)
 from aioloader._batching.placement import Placement
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.protocols import Step, Worker
@@ -31,6 +38,7 @@ _STOCK: dict[Any, Callable[..., Any]] = {
     int: stock.collate_int_fn,
 }
 _ARRAY_TRAITS: tuple[Any, ...] = (type, len, operator.attrgetter("strides"))
+_TENSOR_TRAITS = operator.attrgetter("dtype", "requires_grad", "is_cpu", "layout")
 
 
 def is_default(collate_fn: Any) -> bool:
@@ -109,8 +117,8 @@ class CollateStep(Step):
 
     def rows_for(self, block: Block) -> Rows | None:
         """Where the step before this one should put large tensors, to save a copy."""
-        size = (self._lookahead.sample_bytes or 0) * len(block.indices)
-        if self._collator is None or size < LARGE_BYTES:
+        size = self._lookahead.sample_bytes or 0
+        if self._collator is None or size < max(LARGE_ROW_BYTES, LARGE_BYTES / len(block.indices)):
             return None
         return cast(Rows, block.scratch.setdefault("rows", Rows(self.buffers, len(block.indices))))
 
@@ -148,8 +156,8 @@ def _tensors(buffers: Buffers, rows: Rows | None, column: Sequence[Any], **rest:
     if first.nbytes * len(column) >= LARGE_BYTES:
         if rows is not None and (stacked := rows.stacked(column)) is not None:
             return stacked
-        alike = (is_plain(t) and t.shape == first.shape and t.dtype == first.dtype for t in column)
-        if all(alike) and first.is_contiguous():
+        usual = is_plain(first) and first.is_contiguous()
+        if usual and _alike(column, type) and _alike(column, _TENSOR_TRAITS):
             out = buffers.empty((len(column), *first.shape), first.dtype)
             return torch.stack(tuple(column), 0, out=out)
     return torch.stack(column, 0)  # type: ignore[arg-type]

@@ -53,7 +53,9 @@ class Tuner:
         if (now := perf_counter()) < self._due_time and not scheduler.stopped:
             return
         cpu = sum([queue.cpu for queue in self._queues if queue.venue is Venue.THREADS])
-        totals = Stretch(meters.batches, meters.samples, now, meters.waited, cpu)
+        # Batches come in bursts, so those that wait to be taken count too.
+        made = round(meters.samples * (1 + meters.buffered_batches / meters.batches))
+        totals = Stretch(meters.batches, made, now, meters.waited, cpu)
         before, self._delivered = self._delivered, totals
         if before is not None and (queues := list(filter(_is_searched, self._queues))):
             ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])

@@ -29,7 +29,8 @@ def is_global(generator: Any) -> bool:
     return any(generator is shared for shared in GLOBALS.values())
 
 
-def create(kind: Kind, seed: int) -> Any:
+def create(kind: Kind, seed: Any) -> Any:
+    """`seed` is an int or, for numpy's kinds, a seed sequence."""
     if kind == "python":
         return random.Random(seed)
     if kind == "torch":

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from aioloader._errors import warn
 from aioloader._isolation import kept_generators, patching
 from aioloader._isolation.generators import GLOBALS, Kind
-from aioloader._isolation.rng_context import RNG_CONTEXT, call
+from aioloader._isolation.rng_context import RNG_CONTEXT, STATE_METHODS, call
 
 _NUMPY_ALIASES = {"seed": "seed", "ranf": "random_sample", "sample": "random_sample"}
 
@@ -28,12 +28,17 @@ class Routed:
         self._kind = kind
         self._method = method
         self._address = address
+        self._draws = method not in STATE_METHODS
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             context = RNG_CONTEXT.get()
             if context is not None and context.routed:
-                return call(context, self._kind, self._kind, "", self._method, args, kwargs)
+                kind, made = self._kind, context.made
+                if self._draws:
+                    generator = (made and made.get(kind)) or context.generator(kind)
+                    return getattr(generator, self._method)(*args, **kwargs)
+                return call(context, kind, kind, "", self._method, args, kwargs)
             global _programs_calls
             _programs_calls += 1
         return self.__wrapped__(*args, **kwargs)

@@ -1,16 +1,20 @@
 """The random generators of the sample, batch or worker that the running code serves."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from aioloader._isolation import generators, patching
+from aioloader._isolation import generators, patching, seed_sequences
 from aioloader._isolation.generators import Kind
-from aioloader._seeds import derive
+from aioloader._seeds import derive, derive_each
 
 T = TypeVar("T")
+
+STATE_METHODS = frozenset({"seed", "setstate", "set_state", "get_state"})
+"""Any other method of a generator only draws."""
+_FEW = 16
 
 
 class RngContext:
@@ -67,6 +71,39 @@ class RngContext:
             for name, state in states.items()
         }
         self.seeded = tuple(states)
+
+
+class ChunkRngContext(RngContext):
+    """For a loop over samples. Once one has drawn, the seeds of the rest are made together."""
+
+    __slots__ = ("_positions", "_seeds")
+
+    def __init__(self, key: int, positions: Sequence[int], routed: bool) -> None:
+        super().__init__(key, 0, routed)
+        self._positions = positions
+        self._seeds: dict[tuple[int, Kind, str], dict[int, Any]] = {}
+
+    def create(self, kind: Kind, salt: str) -> Any:
+        stream = self.key, kind, salt
+        seeds = self._seeds.get(stream)
+        if seeds is None:
+            seeds = self._seeds[stream] = {}
+        elif not seeds:
+            many: list[Any] = derive_each(self.key, self._positions, kind, salt)
+            many = seed_sequences.prepare(many) if kind in ("numpy", "rng") else many
+            seeds.update(zip(self._positions, many, strict=True))
+        return generators.create(kind, seeds.pop(self.position, None) or self.seed(kind, salt))
+
+
+def for_chunk(key: int, positions: Sequence[int], slots: Sequence[int], routed: bool) -> RngContext:
+    """A context for a loop over `slots`."""
+    if len(slots) < _FEW:
+        return RngContext(key, 0, routed)
+    return ChunkRngContext(
+        key,
+        positions if len(slots) == len(positions) else [positions[slot] for slot in slots],
+        routed,
+    )
 
 
 class WorkerRngContext(RngContext):

@@ -123,7 +123,7 @@ def _register(key: Any) -> None:
             ):
                 op = functools.cache(functools.partial(_op, name, schema.overload_name))
                 if shortcut := SHORTCUTS.get(overload):
-                    kernel = shortcut(_keyless_kernel(op, key))
+                    kernel = shortcut(_keyless_kernel(getattr(_C.TensorBase, name), key))
                 else:
                     kernel = _kernel(op, arguments.index("generator"), key)
                 # Library.impl would also inspect the stack and validate names, at 100x the cost.
@@ -147,12 +147,12 @@ def _kernel(op: Callable[[], Any], place: int, key: Any) -> Kernel:
     return kernel
 
 
-def _keyless_kernel(op: Callable[[], Any], key: Any) -> Kernel:
-    """For an op that fills its first argument. Being passed the keys costs more than a shortcut."""
+def _keyless_kernel(method: Kernel, key: Any) -> Kernel:
+    """For a method that fills its tensor. Being passed the keys costs more than a shortcut."""
 
     def kernel(out: torch.Tensor, *args: Any, generator: Any = None) -> Any:
         with _C._SetExcludeDispatchKeyGuard(key, True), _C.DisableTorchFunction():
-            return op()(
+            return method(
                 out, *args, generator=_generator_for(generator) if out.is_cpu else generator
             )
 

@@ -13,7 +13,7 @@ from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue, Venue
 from aioloader._engine.work import Block, Job, Outcome
 from aioloader._isolation.private import ATOMS, detached
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, for_chunk
 from aioloader._options import Options
 from aioloader._plan import own_state
 from aioloader._runners.inline import run_to_end
@@ -83,7 +83,7 @@ class FetchStep(_Fetch):
                     values = list(map(detached, values))
                 return Outcome(values, size_of_all(values, 0.0))
 
-        context = RngContext(self._key, 0, self._options.isolate_rng)
+        context = for_chunk(self._key, block.positions, job.slots, self._options.isolate_rng)
         # A fetch that was given up on must not write into a delivered batch.
         last = len(block.steps) == 1 and not self._options.guarded
         fetch = partial(_one_of, dataset, block) if self._batched else dataset.__getitem__

@@ -9,7 +9,7 @@ from aioloader._batching.collate import CollateStep
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Job, Outcome
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, for_chunk
 from aioloader._runners.executors import Remote
 from aioloader._seeds import derive
 from aioloader._sizes import size_of, size_of_all
@@ -143,7 +143,8 @@ class MapStep(Step):
     def run(self, job: Job, worker: Worker) -> Outcome:
         block = job.block
         functions = [worker.state.stage(number) for number in self._numbers]
-        context, last = RngContext(self._keys[0], 0, self._routed), job.at == len(block.steps) - 1
+        context = for_chunk(self._keys[0], block.positions, job.slots, self._routed)
+        last = job.at == len(block.steps) - 1
         if len(functions) == 1:
             return run_each(job, worker, functions[0], block.values, context, last)
         fused = _Fused(functions, self._keys, context)

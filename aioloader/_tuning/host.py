@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -10,30 +11,54 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 from aioloader._errors import warn
 from aioloader._stats.report import gil_enabled
 
 if sys.platform != "win32":
     import resource
 
-_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_RANKS_ON_HOST = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 _warned_of_gil = False
 
 
 def cores() -> int:
     """This rank's share of the cores, within CPU affinity and cgroup quotas."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    declared = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
-    ranks = next((int(text) for text in declared if text.isdecimal() and int(text)), 1)
-    return share_of_cores(machine, allowed, cgroup_quota(), ranks)
+    allowed = _allowed(0)
+    return share_of_cores(max(allowed, _allowed(os.getppid())), allowed, cgroup_quota(), ranks())
 
 
-def share_of_cores(machine: int, allowed: int, quota: float, ranks: int) -> int:
-    # A launcher that pinned this rank to its own cores has already divided them.
-    mine = allowed if allowed * ranks <= machine else allowed / ranks
-    return max(1, math.ceil(min(mine, quota / ranks)))
+def share_of_cores(launchers: int, allowed: int, quota: float, ranks: int) -> int:
+    """The ranks divide the cores that their launcher has, whether or not it pins each to some."""
+    share = min(allowed, launchers / ranks, quota / ranks)
+    return max(1, math.ceil(share) if ranks == 1 else math.floor(share))
+
+
+def _allowed(pid: int) -> int:
+    with contextlib.suppress(AttributeError, OSError):
+        return len(os.sched_getaffinity(pid))
+    return os.cpu_count() or 1
+
+
+def ranks() -> int:
+    """How many ranks this host runs. Lightning and `mp.spawn` do not say."""
+    for name in _RANKS_ON_HOST:
+        if count := re.match(r"[1-9]\d*", os.environ.get(name, "")):  # Slurm writes 8(x2)
+            return int(count[0])
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1
+    if os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1"):
+        return dist.get_world_size()
+    return min(dist.get_world_size(), torch.cuda.device_count() or 1)
 
 
 def cgroup_quota(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> float:

@@ -13,8 +13,9 @@ UNLIMITED = 1 << 30
 
 _WINDOW_SECONDS = 0.035
 _WINDOW_BATCHES = 3
-_PAIRS = 3
-_CLEAR_LOSS, _CLEAR_GAIN = 0.8, 1.1
+_CLEAR = (2.0, 1.15, 1.0)
+"""By what factor one, two or three pairs of windows must all agree, to settle a trial."""
+_PAIRS = 5
 _PRICE = 100
 """Seconds of rest for each second that trials lose, so that they cost 1% at most."""
 _FREE_SECONDS = 0.05
@@ -43,7 +44,7 @@ class Stretch(NamedTuple):
 
     @property
     def rate(self) -> float:
-        return self.samples / self.seconds
+        return max(self.samples, 1) / self.seconds
 
 
 class Bounds(NamedTuple):
@@ -128,14 +129,14 @@ class WidthSearch:
 
     def _compare(self, baseline: Stretch, trial: Stretch, bounds: Bounds) -> None:
         rival, ratio = self.rivals[0], trial.rate / baseline.rate
-        self.lost += (trial.seconds + self.warmed) * max(0.0, 1 - ratio)
+        self.lost += (trial.seconds + self.warmed) * (1 - min(ratio, 1.2))
         # A consumer that seldom waits is better off with room to spare. Otherwise fewer win a tie.
-        handicap = 1.1 - 0.12 * min(1.0, baseline.waited / baseline.seconds)
+        handicap = 1.1 - 0.14 * min(1.0, baseline.waited / baseline.seconds)
         gain = ratio / handicap if rival < self.best else ratio * handicap / 1.02
         self.gains, self.baseline, self.width = (*self.gains, gain), None, self.best
-        wins = len(self.gains) > 1 and min(self.gains) > _CLEAR_GAIN
-        loses = max(self.gains) < (1 if len(self.gains) > 1 else _CLEAR_LOSS)
-        if not (wins or loses or len(self.gains) == _PAIRS):
+        count, clear = len(self.gains), _CLEAR[min(len(self.gains), len(_CLEAR)) - 1]
+        wins = count > 1 and min(self.gains) > clear  # one baseline may have had a pause in it
+        if not (wins or max(self.gains) < 1 / clear or count == _PAIRS):
             return
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
         if statistics.median(self.gains) > 1:

@@ -17,18 +17,41 @@ from tests.support import run_script
 
 
 @pytest.mark.parametrize(
-    ("machine", "allowed", "quota", "ranks", "expected"),
+    ("launchers", "allowed", "quota", "ranks", "expected"),
     [
         (64, 64, math.inf, 1, 64),
         (64, 64, math.inf, 8, 8),
         (64, 8, math.inf, 8, 8),
+        (8, 8, math.inf, 8, 1),
+        (64, 32, math.inf, 8, 8),
+        (10, 10, math.inf, 4, 2),
         (64, 64, 2.5, 1, 3),
+        (64, 64, 10, 4, 2),
         (64, 64, 16, 4, 4),
         (2, 2, 0.1, 8, 1),
     ],
 )
-def test_share_of_cores(machine, allowed, quota, ranks, expected):
-    assert host.share_of_cores(machine, allowed, quota, ranks) == expected
+def test_share_of_cores(launchers, allowed, quota, ranks, expected):
+    assert host.share_of_cores(launchers, allowed, quota, ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "world", "gpus", "expected"),
+    [
+        ({}, 0, 8, 1),
+        ({"LOCAL_WORLD_SIZE": "4"}, 16, 8, 4),
+        ({"LOCAL_WORLD_SIZE": "0", "SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, 0, 0, 8),
+        ({"MASTER_ADDR": "127.0.0.1"}, 6, 0, 6),
+        ({"MASTER_ADDR": "node-0"}, 16, 8, 8),
+        ({"MASTER_ADDR": "node-0"}, 16, 0, 1),
+    ],
+)
+def test_ranks_on_the_host_are_counted(monkeypatch, variables, world, gpus, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(host.dist, "is_initialized", lambda: bool(world))
+    monkeypatch.setattr(host.dist, "get_world_size", lambda: world)
+    monkeypatch.setattr(host.torch.cuda, "device_count", lambda: gpus)
+    assert host.ranks() == expected
 
 
 @pytest.mark.parametrize(

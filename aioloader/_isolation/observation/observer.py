@@ -13,6 +13,8 @@ from aioloader._isolation.observation.watch import Brief, Caller, Turn, Watch
 from aioloader._isolation.private import detached
 
 _FIRST_CALLS = 4
+_FIRST_CALLS_IF_HARMLESS = 2
+"""In a later pass, where the earlier ones found nothing."""
 _FIRST_CALLS_WITH_DATA = 12
 """Where stored data goes into a transform, which may change it or pass it on only sometimes."""
 _FIRST_STATEMENTS = 600
@@ -42,11 +44,12 @@ class Observer:
         self._draws, self._setup = Draws(brief.routes), Setup()
         self._lock = threading.Lock()
         self._running: dict[Watch, None] = {}
-        self._wanted, self._done, self._statements = _FIRST_CALLS, 0, 0
+        known = precautions.passes > 1 and not precautions.observations
+        self._wanted = _FIRST_CALLS_IF_HARMLESS if known and not brief.resumes else _FIRST_CALLS
+        self._done = self._statements = 0
         self._alone = brief.alone and brief.parallel and brief.may_copy and not brief.resumes
         self._due = self._pause = 0.0
         self._detaches = self._compared = False
-        known = precautions.passes > 1 and not precautions.observations
         self._patience = _SLOW if known else _PATIENCE
         self._reset: set[Any] = set()
 
