@@ -73,8 +73,9 @@ _ASYNC_ADVICE = (
     "Fetches share state across an await. Keep it in local variables, or pass concurrency=1."
 )
 _UNSTABLE_ADVICE = (
-    "This is not a race: the source changes, or it draws randomness that is not routed to the "
-    "sample. Draw from aioloader.rng(), with isolate_rng=True."
+    "This is not a race: the source changes, a read changes stored data in place, or it draws "
+    "randomness that is not routed to the sample. Change only copies, and draw from "
+    "aioloader.rng(), with isolate_rng=True."
 )
 
 

@@ -225,6 +225,15 @@ class Pass:
                 f"pass had read ahead are missing from this one. {fix}, or keep one iterator"
             )
 
+    def _warn_if_used_up(self, run: Run) -> None:
+        lasts = self.spec.shape.stream and run.in_place and self.spec.options.num_workers is None
+        if lasts and self._epochs.begun and not self._resumed:
+            warn(
+                "the stream gave nothing in this pass, unlike an earlier one. Without num_workers "
+                "the stream itself is read, so what a pass takes from its attributes stays gone. "
+                "Have __iter__ work on a copy, or pass num_workers=1"
+            )
+
     def _watch_for_leaks(self) -> None:
         due = self._leaks is None and perf_counter() >= self._next_leak_check
         if due and self.spec.options.isolate_rng and not self._watch.leak_reported:
@@ -345,6 +354,7 @@ class Pass:
         run.stop()
         if not self._delivered and not self._progress.errors:
             self._check_one_shot(empty=True)
+            self._warn_if_used_up(run)
         handed_back = self._units is None or self._units.finish()
         epochs = self._epochs
         spent = self._resumed and not self._delivered

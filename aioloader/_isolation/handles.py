@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import subprocess
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,7 +44,7 @@ def names_of(kind: type) -> frozenset[tuple[str, str]]:
 
 
 def is_unsafe_kind(kind: type) -> bool:
-    return issubclass(kind, io.IOBase) or not _UNSAFE.isdisjoint(names_of(kind))
+    return issubclass(kind, io.IOBase | subprocess.Popen) or not _UNSAFE.isdisjoint(names_of(kind))
 
 
 def is_unsafe(value: object) -> bool:
@@ -53,6 +54,8 @@ def is_unsafe(value: object) -> bool:
             return not value.closed and bool(value.readable())  # type: ignore[attr-defined]
         except (OSError, ValueError):
             return False
+    if issubclass(kind, subprocess.Popen):  # a reply goes to whichever thread reads first
+        return bool(vars(value).get("stdin") and vars(value).get("stdout"))
     return not _UNSAFE.isdisjoint(names_of(kind))
 
 

@@ -60,6 +60,11 @@ def has_lock(fields: Parts) -> bool:
     return any(issubclass(type(part), LOCKS) for part in fields.values())
 
 
+def has_class_lock(kind: type) -> bool:
+    fields = (type(part) for base in kind.__mro__[:-1] for part in list(vars(base).values()))
+    return any(hasattr(each, "acquire") and hasattr(each, "release") for each in fields)
+
+
 def can_be_copied(value: object) -> bool:
     """Whether a new object with the same attributes can stand in for it."""
     kind = type(value)
@@ -85,7 +90,8 @@ def wrapped_handles(value: object) -> Parts:
     if not is_plain(type(value)) or issubclass(type(value), _NEVER_COPIED):
         return {}
     fields = parts_of(value)
-    return {} if has_lock(fields) else {k: part for k, part in fields.items() if is_unsafe(part)}
+    safe = has_lock(fields) or package_of(type(value)) == "multiprocessing"
+    return {} if safe else {k: part for k, part in fields.items() if is_unsafe(part)}
 
 
 def holds_handle(value: object, depth: int = 2) -> bool:

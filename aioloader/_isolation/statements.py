@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 @dataclass(slots=True)
 class Expr:
     op: str
-    """One of const, local, global, attr, item, call, binary, compare, test, tuple, slice, other."""
+    """One of const, local, global, attr, item, call, binary, compare, test, tuple, slice, other,
+    or each, which is any part of what a loop goes through."""
     name: Any = None
     args: tuple["Expr", ...] = ()
     line: int = field(default=1 << 30, compare=False)
@@ -168,9 +169,15 @@ class _Reader:
     def _anything_else(self, name: str, effect: int) -> None:
         peeks = name.startswith(("UNPACK", "FOR_ITER", "BEFORE_WITH", "YIELD", "LOAD_SPECIAL"))
         count = max(-effect, peeks or name == "RETURN_VALUE")
-        for taken in self._pop(count):
-            self._emit("drop" if name == "POP_TOP" else "use", taken)
-        self._stack += [UNREADABLE] * (count + effect)
+        taken, given = self._pop(count), [UNREADABLE] * (count + effect)
+        for each in taken:
+            self._emit("drop" if name == "POP_TOP" else "use", each)
+        if name == "FOR_ITER" and taken[0].name == "GET_ITER":
+            given[-1] = self._expr("each", None, list(taken[0].args))
+        elif name == "UNPACK_SEQUENCE" and taken[0].op in ("each", "item", "local", "attr"):
+            places = [[taken[0], Expr("const", number)] for number in range(len(given))]
+            given = [self._expr("item", None, place) for place in reversed(places)]
+        self._stack += given
 
     def _branch(self, number: int, each: dis.Instruction) -> None:
         target, end = self._numbers[each.argval], len(self._code)

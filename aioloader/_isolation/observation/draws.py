@@ -6,9 +6,10 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from aioloader._isolation import generators, kept_generators, parts, patching
+from aioloader._isolation import generators, kept_generators, memory, parts, patching
 from aioloader._isolation.observation.reach import Reach
 from aioloader._isolation.observation.stored import Stored
+from aioloader._isolation.private import ATOMS
 from aioloader._isolation.rng_context import routing
 from aioloader._isolation.survey import generator_in
 
@@ -80,10 +81,14 @@ class Draws:
         context = routing()
         return context and (dict(context.made or {}), context.seeded)
 
-    def end_setup(self, mark: Any, holders: list[Stored]) -> None:
-        """Which sample meets a worker's set-up is chance, so its seeds must not reach that one."""
+    def end_setup(self, mark: Any, holders: list[Stored]) -> list[tuple[Stored, Any]]:
+        """Which sample meets a worker's set-up is chance, so its seeds must not reach that one.
+
+        Return the places that now hold data which was drawn from that sample's generators.
+        """
         if not self._active or (context := routing()) is None:
-            return
+            return []
+        drew, drawn = context.seeded is mark[1] and (context.made or {}) != mark[0], []
         if context.seeded is not mark[1]:
             context.go_back(*mark)
             self.on_first_use = True
@@ -91,6 +96,12 @@ class Draws:
             owner = holder.path() if holder.variables else type(holder.value).__qualname__
             for key, value in holder.changes().items():
                 self.on_first_use |= _swap(holder.value, key, value, owner)
+                drawn += [(holder, key)] * (memory.is_array(value) or _is_list_of_atoms(value))
+        return drawn if drew and not self.on_first_use else []
+
+
+def _is_list_of_atoms(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) in ATOMS
 
 
 def _is_generator(value: Any) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import contextlib
 import itertools
+import multiprocessing
 import operator
 import os
 import sys
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from aioloader._isolation import memory, roles
-from aioloader._isolation.observation import process
-from aioloader._isolation.observation.reach import UNKNOWN, Method, Reach
+from aioloader._isolation.observation import insides, process
+from aioloader._isolation.observation.reach import UNKNOWN, Method, Reach, is_dataset
 from aioloader._isolation.observation.stored import (
     ABSENT,
+    FEW,
     Change,
     Stored,
     Where,
@@ -53,7 +55,8 @@ _METHODS = {
 _MEASURES = ("shape", "dtype", "ndim", "nbytes")
 _LOOKS = (len, bool, isinstance, type, id)
 _MOST_STATEMENTS = 2500
-_DEEPEST_CALL = 3
+_DEEPEST_CALL = 4
+_NEIGHBOURS = 16
 
 
 class Effect(NamedTuple):
@@ -84,9 +87,22 @@ class Scope:
 
 
 class Evaluator:
-    def __init__(self, reach: Reach, on_danger: Callable[[bool], None]) -> None:
-        """`on_danger` is called before shared state changes, with whether it is the process's."""
-        self._reach, self._on_danger = reach, on_danger
+    def __init__(
+        self,
+        reach: Reach,
+        on_danger: Callable[[bool], None],
+        on_blind_write: Callable[[Stored], None],
+    ) -> None:
+        """`on_danger` is called before shared state changes, with whether it is the process's.
+
+        `on_blind_write` is called before a part changes that only a guess stands for.
+        """
+        self._reach, self._on_danger, self._on_blind_write = reach, on_danger, on_blind_write
+        self._calls: dict[tuple[CodeType, int], tuple[FunctionType, list[Any]]] = {}
+        """Those that a line which ran may have made, and those of the callees' neighbours."""
+        self._dropped: Expr | None = None
+        self._preparing: list[tuple[Stored, Where, insides.State]] = []
+        self._settings: dict[tuple[int, Any], Any] = {}
         self.effects: list[Effect] = []
         self.exposed: list[Stored] = []
         """Shared data that was handed to a transform, which may change it in another call."""
@@ -95,7 +111,8 @@ class Evaluator:
         self.statements = 0
         self.fills = False
         """It has put something in a shared place, which may turn out to be a handle."""
-        self._asked_for_pid = False
+        self._asked_for_pid = ""
+        """The function that told the call which process it is in."""
 
     @property
     def spent(self) -> bool:
@@ -118,12 +135,17 @@ class Evaluator:
         elif kind == "use":
             self._hand_over(self._value(target, scope), scope)
         else:
+            self._dropped = target
             self._value(target, scope)
         return frozenset()
 
     def settle(self) -> None:
         """Record what the last line stored, before a later one can change it."""
         stores, self._stores = self._stores, []
+        while self._preparing:
+            prepared, where, state = self._preparing.pop()
+            if insides.has_changed(state):
+                prepared.note_prepared(where)
         for holder, key in stores:
             self._reach.forget_strangers()
             if (record := self._reach.records.get(id(holder))) is not None:
@@ -132,11 +154,46 @@ class Evaluator:
 
     def close(self) -> None:
         self._on_danger, self.exposed, self._stores = lambda process_wide: None, [], []
+        self._on_blind_write, self._calls, self._preparing = lambda record: None, {}, []
+
+    def imagine_missed_calls(self) -> None:
+        for function, arguments in list(self._calls.values()):
+            if function.__code__ not in self.entered:
+                self.imagine(function, arguments, 1)
+
+    def _may_call(self, callee: Any, arguments: list[Any], scope: Scope, method: str = "") -> None:
+        """Another call may take another function, transform or dataset from the same container."""
+        group, others = self._reach.neighbours.pop(id(callee), None), [callee]
+        if group is not None and not isinstance(group.value, CACHE):
+            members = itertools.islice(group.members(), FEW)
+            kinds = {
+                getattr(part, "__code__", None) if type(part) is FunctionType else type(part): (
+                    key,
+                    part,
+                )
+                for key, part in members
+            }
+            others += [self._reach.add(part, group, key) for key, part in kinds.values()][
+                :_NEIGHBOURS
+            ]
+        for other in others:
+            function, given = other, arguments
+            if type(other) is MethodType:
+                function, given = other.__func__, [other.__self__, *arguments]
+            elif type(other) is not FunctionType:
+                function, given = entry_of(other, method), [other, *arguments]
+            if type(function) is not FunctionType:
+                continue
+            if scope.runs:
+                self._calls.setdefault((function.__code__, id(other)), (function, given))
+            else:
+                self.imagine(function, given, scope.depth + 1)
 
     def imagine(self, function: FunctionType, arguments: list[Any], depth: int) -> None:
         """Go through a function that this call passed over."""
         code = function.__code__
-        if depth > _DEEPEST_CALL or not is_watched(function):
+        reads = code.co_name == "__getitem__" and not is_foundation(function.__module__)
+        if depth > _DEEPEST_CALL or not (is_watched(function) or reads):
             return
         names = code.co_varnames[: code.co_argcount]
         scope = Scope(code, function.__globals__, dict(zip(names, arguments, strict=False)), None)
@@ -160,6 +217,9 @@ class Evaluator:
             if (record := reach.records.get(id(holder))) is not None:
                 if any(map(_is_held, reach.locks.values())):
                     record.note_locked()
+                if op == "attr" and type(found) is not Method:
+                    for kind in reach.classes_behind(holder, key):
+                        kind.note_read(key, looks)
                 if type(found) is not Method and not (op == "attr" and key in _MEASURES):
                     record.note_read(
                         key if op != "attr" or not memory.is_array(holder) else None, looks
@@ -169,6 +229,9 @@ class Evaluator:
             return found
         if op == "call":
             return self._call(expr, scope, looks)
+        if op == "each":
+            self._hand_over(part := reach.one_of(self._value(expr.args[0], scope)), scope)
+            return part
         if op == "test":
             left, right = (self._value(part, scope, looks=True) for part in expr.args)
             if (record := reach.records.get(id(right))) is not None:
@@ -203,7 +266,13 @@ class Evaluator:
     def _part(self, expr: Expr, holder: Any, key: Any, scope: Scope) -> Any:
         reach = self._reach
         if expr.op == "item":
-            return reach.item(holder, key)
+            if is_dataset(holder):
+                self._may_call(holder, [key], scope, "__getitem__")
+            found = reach.item(holder, key)
+            # Where a line runs, an array's part is known by its address once it has a name.
+            blind = key is UNKNOWN and not memory.is_array(holder)
+            guess = (blind or not scope.runs) and (found is UNKNOWN or found is ABSENT)
+            return reach.one_of(holder) if guess and id(holder) in reach.records else found
         if expr.op == "local" and holder is None:
             reach.find(found := scope.locals.get(key, UNKNOWN))
             return found
@@ -230,15 +299,19 @@ class Evaluator:
         harmless = harmless or (_is_function(function) and process.only_reports(receiver, function))
         arguments = [self._value(part, scope, harmless or looks) for part in expr.args[1:]]
         if harmless:
+            if function is len and (measured := self._reach.find((*arguments, None)[0])):
+                measured.note_read(None, only_looks=True)
             return len(arguments[0]) if function is len and _is_sized(*arguments) else UNKNOWN
         if _is_function(function):
             self._check_process(function, scope)
         if (found := self._builtin(function, arguments, scope)) is not UNKNOWN:
             return found
-        if self._asked_for_pid and not name.endswith("seed"):
+        appends = function is open and any(type(a) is str and a in ("a", "ab") for a in arguments)
+        if self._asked_for_pid and not (name.endswith("seed") or appends):
             self._check_name(expr, arguments, scope)
         record = self._reach.find(receiver)
         if record is not None and (record.keyed or not is_watched(function)):
+            self._check_order(record, expr is self._dropped, scope)
             return self._method(record, name, arguments, scope, looks)
         if type(function) is CACHE and (cache := self._reach.records.get(id(function))):
             # A method's entries are keyed by its object, so a worker's own copy has its own.
@@ -248,11 +321,12 @@ class Evaluator:
                 cache.note_read(None, only_looks=False)
                 cache.note_passed(scope.where)
             return UNKNOWN
+        if type(function) is FunctionType or not _is_function(function):
+            self._may_call(
+                function, arguments if receiver is None else [receiver, *arguments], scope
+            )
         if is_watched(function):
             self._reach.functions[function.__code__] = function
-            if not scope.runs:
-                given = arguments if receiver is None else [receiver, *arguments]
-                self.imagine(function, given, scope.depth + 1)
             return UNKNOWN
         transform = function is UNKNOWN or not _is_function(function)
         self._hand_over(function, scope)
@@ -261,14 +335,29 @@ class Evaluator:
             self.exposed += [r for r in reached[:4] if transform and r.element and not r.own]
         return UNKNOWN
 
+    def _check_order(self, record: Stored, dropped: bool, scope: Scope) -> None:
+        """A library's object may be told something by one method, and asked by the next."""
+        record.note_call(dropped)
+        if (
+            dropped
+            and scope.runs
+            and not (record.own or record.element or record.keyed or record.variables)
+        ):
+            self._preparing.append((record, scope.where, insides.state_of(record.value)))
+
     def _builtin(self, function: Any, arguments: list[Any], scope: Scope) -> Any:
         first = arguments[0] if arguments else UNKNOWN
         record = self._reach.find(first)
         if function is torch.utils.data.get_worker_info:
             return (identity := IDENTITY.get()) and identity.info
-        if function is os.getpid:
-            self._asked_for_pid = True
-            return os.getpid()
+        if function is os.getpid or function is multiprocessing.current_process:
+            self._asked_for_pid = "os.getpid" if function is os.getpid else "current_process"
+            return os.getpid() if function is os.getpid else UNKNOWN
+        if function is enumerate or function is zip:
+            some = tuple(map(self._reach.one_of, arguments))
+            for argument in arguments:
+                self._hand_over(argument, scope)
+            return [some if function is zip else (0, *some[:1])]
         if function in (int, str) if type(function) is type else False:
             with contextlib.suppress(Exception):
                 return function(first) if type(first) in ATOMS else UNKNOWN
@@ -296,7 +385,8 @@ class Evaluator:
             return self._reach.item(value, first)
         if isinstance(value, torch.Tensor) and name.endswith("_") and not name.startswith("_"):
             self._write(value, None, Change.SET, scope)
-        elif mutable and name in _METHODS and not isinstance(value, torch.Tensor):
+            return value
+        if mutable and name in _METHODS and not isinstance(value, torch.Tensor):
             self._write(value, first if isinstance(value, dict) else None, _METHODS[name], scope)
             if name in ("setdefault", "pop"):
                 return self._reach.item(value, first if arguments else -1)
@@ -308,6 +398,9 @@ class Evaluator:
             self._hand_over(value, scope)
             for argument in arguments:
                 self._hand_over(argument, scope)
+            if isinstance(value, dict) and name in ("values", "items"):
+                part = self._reach.one_of(value)
+                return [part if name == "values" else (UNKNOWN, part)]
         return UNKNOWN
 
     def _check_process(self, function: Any, scope: Scope) -> None:
@@ -320,12 +413,14 @@ class Evaluator:
         inner = [part for argument in expr.args[1:] for part in argument.walk()]
         values = [scope.locals.get(part.name) for part in inner if part.op == "local"]
         formats = any(str(part.name).startswith("FORMAT") for part in inner)
-        direct = any(part.name == "getpid" for part in inner) or any(
+        direct = any(part.name in ("getpid", "current_process") for part in inner) or any(
             v == pid for v in _ints(values)
         )
         texts = (str(each) for each in (*arguments, *values) if isinstance(each, str | os.PathLike))
-        if (direct and (formats or callee.name == "format")) or any(str(pid) in t for t in texts):
-            effect = Effect("a name made from os.getpid()", scope.where, process.PID_FIX)
+        marks = str(pid), multiprocessing.current_process().name
+        named = any(mark in text for text in texts for mark in marks)
+        if named or (direct and (formats or callee.name == "format")):
+            effect = Effect(f"a name made from {self._asked_for_pid}()", scope.where, process.PID_FIX)
             self.note_effect(effect, scope.runs)
 
     def note_effect(self, effect: Effect, runs: bool) -> None:
@@ -351,9 +446,9 @@ class Evaluator:
         else:
             value = self._value(source, scope)
         if holder is None:
-            if not scope.runs:
-                scope.locals[key] = value
+            scope.locals[key] = value
             return
+        self._check_setting(target, source, holder, scope)
         record = self._reach.find(holder)
         fixed_key = target.op != "item" or target.args[1].op == "const"
         fills = record is not None and record.was_read(key, looks=True)
@@ -369,11 +464,25 @@ class Evaluator:
         if record is None:
             self._hand_over(value, scope)
 
+    def _check_setting(self, target: Expr, source: Expr, holder: Any, scope: Scope) -> None:
+        """A library's setting is harmless while every call gives it the same value."""
+        root, names = target, list[str]()
+        while root.op == "attr":
+            names, root = [root.name, *names], root.args[0]
+        if not (names and root.op in ("global", "local") and is_users(scope.globals)):
+            return
+        module = (scope.globals if root.op == "global" else scope.locals).get(root.name)
+        if isinstance(module, ModuleType) and module is not sys and not is_users(vars(module)):
+            first = self._settings.setdefault((id(holder), target.name), source)
+            if source.op != "const" or source != first:
+                what = f"{'.'.join([root.name, *names])} = ..."
+                self.note_effect(Effect(what, scope.where, process.SETTING_FIX), scope.runs)
+
     def _write(self, holder: Any, key: Any, change: Change, scope: Scope) -> None:
         output = holder is vars(sys) and key in ("stdout", "stderr")
         if (output or holder is os.environ) and is_users(scope.globals):
             what = f"sys.{key} = ..." if output else "os.environ[...] = ..."
-            self.note_effect(Effect(what, scope.where, "Set it once, before the loop"), scope.runs)
+            self.note_effect(Effect(what, scope.where, process.SETTING_FIX), scope.runs)
             return
         if type(holder).__module__ == "pandas.core.indexing":  # as in `frame.loc[row] = value`
             holder, key, change = holder.obj, None, Change.SET
@@ -382,7 +491,12 @@ class Evaluator:
         elif _is_namespace(holder):
             self._reach.variable(holder, key)
         if (record := self._reach.find(holder)) is None:
-            return
+            if (record := self._reach.holder_of(holder)) is None:
+                return
+            holder, key, change = record.value, None, Change.SET
+        guessed = any(id(each.value) in self._reach.guessed for each in record.lineage())
+        if guessed and scope.runs and not record.own and change in (Change.SET, Change.COUNT):
+            self._on_blind_write(record)
         if change not in (Change.COUNT, Change.FILL, Change.ADD):
             self._endanger(record, scope)
         self.fills = self.fills or (change is Change.FILL and scope.runs and not record.own)
@@ -409,6 +523,13 @@ def is_users(namespace: dict[str, Any]) -> bool:
 
 def is_watched(function: Any) -> bool:
     return type(function) is FunctionType and is_users(function.__globals__)
+
+
+def entry_of(value: Any, name: str = "") -> FunctionType | None:
+    """The method that calling `value` runs, or else the one with that `name`."""
+    name = name or ("forward" if isinstance(value, torch.nn.Module) else "__call__")
+    function = next((vars(b)[name] for b in type(value).__mro__ if name in vars(b)), None)
+    return function if type(function) is FunctionType else None
 
 
 def _is_function(value: Any) -> bool:

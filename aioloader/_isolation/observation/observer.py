@@ -117,12 +117,12 @@ class Observer:
         late = settled and brief.parallel and not swapped
         given = Circumstances(*brief[:3], brief.quiet or swapped, brief.resumes, late, swapped)
         turn = Turn(self._turn, self._wait_for_turn)
-        watch = Watch(brief, self._precautions, caller, self._draws, turn)
+        watch = Watch(brief, self._precautions, caller, self._draws, turn, given)
         try:
             self._running[watch] = None
             if settled:
                 self._due = math.inf  # one at a time is enough
-            result = watch.run(function, args, given, lambda: self._alone or swapped)
+            result = watch.run(function, args, lambda: self._alone or swapped)
         finally:
             with self._lock:
                 self._learn(watch, first)

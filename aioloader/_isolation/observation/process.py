@@ -24,6 +24,7 @@ _CALLS = {
     "warnings.simplefilter": "Set the filter once, before the loop",
     "torch.set_default_dtype": "Give dtype= where tensors are made",
     "torch.set_default_tensor_type": "Give dtype= where tensors are made",
+    "torch._tensor_str.set_printoptions": "Set the options once, before the loop",
     "contextlib.chdir": "Use absolute paths",
     "posix.chdir": "Use absolute paths",
     "_locale.setlocale": "Set the locale once, before the loop",
@@ -32,6 +33,7 @@ _CALLS = {
 }
 PYPLOT = "matplotlib.pyplot"
 PYPLOT_FIX = "Draw on a matplotlib.figure.Figure made in the call, without pyplot"
+SETTING_FIX = "Set it once, before the loop"
 PID_FIX = "Take the name from tempfile, or from get_worker_info().id"
 REDIRECTING = contextlib.redirect_stdout.__enter__.__code__
 

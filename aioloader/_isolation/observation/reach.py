@@ -18,8 +18,16 @@ import torch
 from aioloader._isolation import handles, memory, parts, roles
 from aioloader._isolation.global_draws import Routed
 from aioloader._isolation.kept_generators import Kept
-from aioloader._isolation.observation.stored import ABSENT, FEW, Stored, Where, is_foundation
-from aioloader._isolation.private import ATOMS, CACHE, is_table
+from aioloader._isolation.observation import insides
+from aioloader._isolation.observation.stored import (
+    ABSENT,
+    FEW,
+    Stored,
+    Unbound,
+    Where,
+    is_foundation,
+)
+from aioloader._isolation.private import ATOMS, CACHE, CONTAINERS, is_table
 
 UNKNOWN: Any = object()
 _SEARCHED = 200_000
@@ -53,6 +61,12 @@ class Reach:
         self._strangers: dict[int, Any] = {}
         self._spread: dict[int, list[Stored]] = {}
         self._handed: set[int] = set()
+        self._sealed: dict[int, Stored] = {}
+        """Tables and libraries' objects, which give out parts by ways that are not followed."""
+        self.guessed: set[int] = set()
+        """Parts that stand for another of the same container."""
+        self.neighbours: dict[int, Stored] = {}
+        """The container that each function, transform or dataset was taken from."""
 
     def root(self, value: Any, name: str, variables: bool = False) -> Stored:
         if (known := self.records.get(id(value))) is None:
@@ -73,6 +87,8 @@ class Reach:
         self.records[id(record.value)] = record
         if memory.is_array(record.value) and not record.view:
             self._blocks.append((*memory.bounds(record.value), record))
+        elif is_table(record.value) and not record.element:
+            self._sealed[id(record.value)] = record
         return record
 
     def add(self, value: Any, parent: Stored | None, key: Any) -> Any:
@@ -82,6 +98,8 @@ class Reach:
             return value
         if self._route(parent, key, value):
             return UNKNOWN
+        if parent.keyed and (callable(value) or is_dataset(value)):
+            self.neighbours[id(value)] = parent
         if kind is FunctionType:
             self.functions[value.__code__] = value
         elif kind is MethodType:
@@ -117,12 +135,58 @@ class Reach:
                         if part is value:
                             self.add(value, record, key)
                             return
+        tables = [record for record in self._sealed.values() if is_table(record.value)]
+        for record in tables if isinstance(value, CONTAINERS) or memory.is_array(value) else ():
+            if insides.holds(record.value, value):
+                self.add(value, record, "cell")
+                return
         if memory.is_array(value):
             low, high = memory.bounds(value)
             for start, end, block in self._blocks:
                 if low < end and start < high:
                     self._keep(Stored(value, block, None, block.own))
                     return
+
+    def holder_of(self, value: Any) -> Stored | None:
+        """The record of the table or library's object that has `value` somewhere inside it."""
+        sealed = self._sealed.values() if type(value) not in ATOMS and value is not UNKNOWN else ()
+        return next((each for each in sealed if insides.holds(each.value, value)), None)
+
+    def one_of(self, container: Any) -> Any:
+        """A part that stands for any. An empty container borrows one from another like it."""
+        record = self.records.get(id(container))
+        if (
+            record is not None
+            and record.keyed
+            and not isinstance(container, CACHE)
+            and not container
+        ):
+            record = self._filled_twin(record) or record
+            container = record.value
+        keys = dict.keys(container) if isinstance(container, dict) else [0]
+        part = self.item(container, next(iter(keys), UNKNOWN))
+        if record is not None and id(part) in self.records:
+            self.guessed.add(id(part))
+        return UNKNOWN if part is ABSENT else part
+
+    def _filled_twin(self, record: Stored) -> Stored | None:
+        """The same part of another sample, where it is not empty."""
+        steps = record.lineage()
+        at = next((n for n, each in enumerate(steps) if each.element), 0)
+        if not at or not steps[at - 1].keyed:
+            return None
+        samples, way = steps[at - 1].value, [each.key for each in steps[at + 1 :]]
+        keys = dict.keys(samples) if isinstance(samples, dict) else range(len(samples))
+        for key in itertools.islice(keys, 0, _SEARCHED, 1 + min(len(keys), _SEARCHED) // FEW):
+            found = samples
+            for step in (key, *way):
+                found = _peek(found, step)
+            if type(found) is type(record.value) and found:
+                found = samples
+                for step in (key, *way):
+                    found = self.add(_peek(found, step), self.records.get(id(found)), step)
+                return self.records.get(id(found))
+        return None
 
     def open(self, record: Stored) -> None:
         if isinstance(record.value, CACHE) or record.keyed or isinstance(record.value, np.ndarray):
@@ -162,6 +226,24 @@ class Reach:
                 if name in (found := self.attribute(holder, table)):
                     return self.item(found, name)
         return UNKNOWN if hasattr(kind, "__getattr__") else ABSENT
+
+    def classes_behind(self, holder: Any, name: str) -> list[Stored]:
+        """The records of the user's classes whose attribute `name` an object falls back on."""
+        kind = holder if isinstance(holder, type) else type(holder)
+        if kind is not holder and _own_attribute(holder, name, None) is not ABSENT:
+            return []
+        return [self.records[id(base)] for base in kind.__mro__ if id(base) in self.records]
+
+    def add_defaults(self, function: FunctionType) -> None:
+        code, given = function.__code__, function.__defaults__ or ()
+        names = code.co_varnames[code.co_argcount - len(given) : code.co_argcount]
+        defaults = {**dict(zip(names, given, strict=False)), **(function.__kwdefaults__ or {})}
+        if any(
+            isinstance(value, CONTAINERS) or memory.is_array(value) for value in defaults.values()
+        ):
+            record = self.root(Unbound(defaults), function.__qualname__, variables=True)
+            for name, value in defaults.items():
+                self.add(value, record, name)
 
     def _of_class(self, kind: type, name: str, receiver: Any) -> Any:
         base = next((base for base in kind.__mro__ if name in vars(base)), None)
@@ -228,6 +310,8 @@ class Reach:
         if id(value) in self._spread:
             return self._spread[id(value)].copy()
         reached = self._spread[id(value)] = [record]
+        if record.element and not (memory.is_array(value) or _is_transparent(value)):
+            self._sealed[id(value)] = record
         if depth < _DEEPEST and _is_transparent(value):
             if isinstance(value, Mapping | list | tuple | deque) and len(value) > _SPREAD:
                 self.open(record)
@@ -237,6 +321,19 @@ class Reach:
                 if type(part) not in ATOMS and not _is_hook_table(value, key):
                     reached += self.hand_over(self.add(part, record, key), where, depth + 1)
         return reached.copy()
+
+
+def is_dataset(value: Any) -> bool:
+    return roles.role_of(type(value), "") is roles.Role.DATASET
+
+
+def _peek(holder: Any, key: Any) -> Any:
+    with contextlib.suppress(LookupError, TypeError):
+        for base in (dict, list, tuple):
+            if isinstance(holder, base):
+                return base.__getitem__(holder, key)  # type: ignore[index]
+        return parts.parts_of(holder)[key]
+    return ABSENT
 
 
 def _first_parts(value: Any) -> list[Any]:
@@ -267,7 +364,10 @@ def _may_be_state(value: Any) -> bool:
     if parts.is_plain(kind) and not handles.is_unsafe(value):
         foreign = kind.__module__.partition(".")[0] in ("logging", "multiprocessing", "aioloader")
         dataset = roles.role_of(kind, "") in (roles.Role.DATASET, roles.Role.TRANSFORM)
-        return not foreign and (dataset or not roles.has_lock(parts.parts_of(value)))
+        locked = not dataset and (
+            roles.has_lock(parts.parts_of(value)) or roles.has_class_lock(kind)
+        )
+        return not (foreign or locked)
     return not issubclass(kind, Kept | Routed)
 
 

@@ -11,6 +11,7 @@ from aioloader._isolation.observation.verdicts import Finding, Hazard, companion
 from aioloader._isolation.private import CACHE, is_table
 
 _ONE_AT_A_TIME = "so {} runs serially, and only while you wait for a batch"
+_UNCOPIED = (Hazard.HELD, Hazard.PREPARED, Hazard.DRAWN)
 
 
 class Host(Protocol):
@@ -45,6 +46,20 @@ class Remedies:
         cause = f"{effect.what} ({effect.where}) reaches every thread"
         self._serialise(cause, effect.fix)
 
+    def before_write(self, record: Stored) -> None:
+        """A write is about to go to a part like `record`, and which one could not be told."""
+        if self._given.may_copy and not self._given.resumes:
+            self._precautions.make_private(_way_to(record), restart=False)
+            self._host.catch_up()
+
+    def for_stream_in_place(self, finding: Finding) -> None:
+        self._precautions.note(finding.where, str(finding))
+        self._precautions.warn_once(
+            "in place",
+            f"{finding}, and the change lasts into later epochs, since without num_workers the "
+            f"stream itself is read. {finding.hazard.value[1]}, or pass num_workers=1",
+        )
+
     def for_findings(self, findings: list[Finding], records: list[Stored]) -> None:
         given, swapped = self._given, self._precautions.swapped
         findings = [each for each in findings if _variable(each)[0] not in swapped]
@@ -56,13 +71,11 @@ class Remedies:
                 f"{changed[0]}. That was first seen in the middle of a pass, so some earlier "
                 f"samples may be wrong. {changed[0].hazard.value[1]}, or pass num_workers=0",
             )
-        writes = [
-            each for each in findings if each.hazard is not Hazard.HELD and not each.record.own
-        ]
+        writes = [each for each in findings if each.hazard not in _UNCOPIED and not each.record.own]
         with self._precautions.undoing:
             copied = self._privatise(writes, records, late) if writes and given.may_copy else []
         for finding in findings:
-            ordered = finding.hazard in (Hazard.HELD, Hazard.HISTORY)
+            ordered = finding.hazard in (*_UNCOPIED, Hazard.HISTORY)
             if ordered or finding not in copied:
                 self._serialise(str(finding), finding.hazard.value[1])
             else:
@@ -147,8 +160,12 @@ def _variable(finding: Finding) -> tuple[tuple[int, Any], Stored]:
 
 
 def _rules(finding: Finding) -> list[tuple[type, Any]]:
+    return _way_to(finding.record)
+
+
+def _way_to(record: Stored) -> list[tuple[type, Any]]:
     """The attributes that lead to it from the worker's own objects, if any do."""
-    lineage = finding.record.lineage()
+    lineage = record.lineage()
     first = next((number for number, each in enumerate(lineage) if each.own), len(lineage))
     return _attributes(lineage[first:])
 

@@ -21,7 +21,7 @@ def watch(caller: Caller, precautions: Precautions, init: Callable[[int], Any], 
         if process_wide:
             caller.settings.enter()
 
-    trace = Trace(caller, Draws(active=False), on_danger)
+    trace = Trace(caller, Draws(active=False), on_danger, lambda record: None)
     trace.reach.add_root(init, "worker_init_fn")
     swaps = bool(precautions.swapped)
     try:

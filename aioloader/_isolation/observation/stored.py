@@ -87,6 +87,10 @@ class Stored:
         self.passed: Where | None = None
         """Where it was handed to code that is not watched, or returned."""
         self.seeks = self.locked = False
+        self.told = self.asked = False
+        """One of its methods was called for its effect alone, and then one for its result."""
+        self.prepared: Where | None = None
+        """Where the first of those changed it."""
         self._handle = handles.is_unsafe(value) or (
             roles.role_of(type(value), "") is roles.Role.SHARED
             and bool(roles.wrapped_handles(value))
@@ -107,10 +111,22 @@ class Stored:
 
     def was_read(self, key: Any, looks: bool = False) -> bool:
         keys, key = self.looks if looks else self.reads, _named(key)
-        return bool(self.passed) or (bool(keys) if key is None else key in keys or None in keys)
+        passed = self.passed or (
+            self.element and self.parent and self.parent.element and self.parent.passed
+        )
+        return bool(passed) or (bool(keys) if key is None else key in keys or None in keys)
 
     def note_passed(self, where: Where) -> None:
         self.passed = self.passed or where
+
+    def note_prepared(self, where: Where) -> None:
+        self.prepared = self.prepared or where
+
+    def note_call(self, for_effect: bool) -> None:
+        self.told, self.asked = (
+            self.told or for_effect,
+            self.asked or (self.told and not for_effect),
+        )
 
     def note_seek(self) -> None:
         self.seeks = True
@@ -173,6 +189,7 @@ class Stored:
             self._before = copy.copy(value) if few else None
         elif isinstance(value, CONTAINERS):
             self._before = parts.contents(value) if whatever_its_size or len(value) <= FEW else None
+            self._digest = _order_of(value) if self._before is None else None
         elif parts.is_plain(type(value)) and not self.keyed:
             self._before = parts.parts_of(value)
 
@@ -215,7 +232,8 @@ class Stored:
         elif old is not None:
             return {} if memory.same(old, value) else {None: None}
         else:
-            return {} if self._digest in (None, self._digest and digest(value)) else {None: None}
+            now_digest = _order_of if self.keyed else digest
+            return {} if self._digest is None or self._digest == now_digest(value) else {None: None}
         keys = {**old, **now}
         return {k: now.get(k, ABSENT) for k in keys if now.get(k, ABSENT) is not old.get(k, ABSENT)}
 
@@ -242,6 +260,11 @@ class Stored:
 
 def is_vacant(value: Any) -> bool:
     return value is ABSENT or value is None or value is False
+
+
+def _order_of(container: Any) -> int | None:
+    """Tells whether a long list has been shuffled or sorted."""
+    return hash(tuple(map(id, container[:FEW]))) if type(container) is list else None
 
 
 def _named(key: Any) -> str | None:

@@ -8,22 +8,21 @@ import logging
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import torch
-
 from aioloader._isolation import roles
 from aioloader._isolation.observation import process
 from aioloader._isolation.observation.draws import Draws
-from aioloader._isolation.observation.evaluation import Effect, Evaluator, Scope, is_users
-from aioloader._isolation.observation.reach import Owner, Reach
+from aioloader._isolation.observation.evaluation import Effect, Evaluator, Scope, entry_of, is_users
+from aioloader._isolation.observation.reach import UNKNOWN, Owner, Reach
 from aioloader._isolation.observation.stored import ABSENT, Stored, Unbound, Where, is_foundation
+from aioloader._isolation.observation.verdicts import Finding, Hazard
 from aioloader._isolation.private import ATOMS
-from aioloader._isolation.statements import statements_of
+from aioloader._isolation.statements import UNREADABLE, Statement, statements_of
 
 _VISITS = 6
 """How often a line is evaluated in one call."""
@@ -44,16 +43,26 @@ class _Frame:
     imagines: bool
     dead: set[int]
     lines: int = 0
-    setup: tuple[frozenset[int], list[tuple[Stored, Any]], Any] | None = None
-    """The lines that run because something was unset, what was, and the draws until then."""
+    rest: Sequence[Statement] = ()
+    """Those of the last line that came after a value which only running it could tell."""
+    setup: tuple[frozenset[int], list[tuple[Stored, Any]], Any, Where] | None = None
+    """The lines that run because something was unset, what was, the draws until then, and where."""
 
 
 class Trace:
     """What one call did. Other threads may read `waits` and `sets_up` while it runs."""
 
-    def __init__(self, owner: Owner, draws: Draws, on_danger: Callable[[bool], None]) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        draws: Draws,
+        on_danger: Callable[[bool], None],
+        on_blind_write: Callable[[Stored], None],
+    ) -> None:
         self.reach = Reach(owner, draws.route_part)
-        self.evaluator = Evaluator(self.reach, on_danger)
+        self.evaluator = Evaluator(self.reach, on_danger, on_blind_write)
+        self.findings: list[Finding] = []
+        """Those that the records do not show."""
         self.waits = self._caches = False
         """It has waited for another thread."""
         self.overhead = 0.0
@@ -107,7 +116,8 @@ class Trace:
     def _imagine_the_rest(self) -> None:
         """Go through the transforms that this call passed over, with the data that it exposed."""
         evaluator, reach = self.evaluator, self.reach
-        held = [(r.value, _entry_of(r.value)) for r in list(reach.records.values()) if r.parent]
+        evaluator.imagine_missed_calls()
+        held = [(r.value, entry_of(r.value)) for r in list(reach.records.values()) if r.parent]
         held += [(None, function) for function in list(reach.functions.values())]
         data = list({id(record): record.value for record in evaluator.exposed}.values())[:4]
         for owner, function in held:
@@ -172,6 +182,8 @@ class Trace:
             if is_foundation(module) or not plain or self._library_left < len(code.co_code):
                 return None
             self._library_left -= 0 if known else len(code.co_code)
+        if not known and code in self.reach.functions:
+            self.reach.add_defaults(self.reach.functions[code])
         self._nested.update(id(each) for each in code.co_consts if type(each) is CodeType)
         scope = Scope(code, frame.f_globals, variables, self._closure(code, variables, receiver))
         dataset = roles.role_of(type(receiver), "") is roles.Role.DATASET
@@ -232,30 +244,48 @@ class Trace:
         if self._visits[key] > _VISITS or evaluator.spent:
             scope.line = line or last
             return
-        program, scope.locals = statements_of(scope.code), _locals_of(frame)
+        program, guessed, scope.locals = statements_of(scope.code), scope.locals, _locals_of(frame)
+        rest, state.rest = state.rest, ()
+        if rest:
+            again = Scope(
+                scope.code, scope.globals, dict(scope.locals), scope.closure, last, runs=False
+            )
+            for statement in rest:
+                evaluator.run(statement, again)
         if state.imagines:
             passed = [n for n in program if last < n < (line or 1 << 30)]
             imagined = Scope(
-                scope.code, scope.globals, dict(scope.locals), scope.closure, runs=False
+                scope.code, scope.globals, guessed | scope.locals, scope.closure, runs=False
             )
             for imagined.line in passed:
                 if imagined.line not in state.dead and not self._visits[scope.code, imagined.line]:
                     for statement in program[imagined.line]:
                         state.dead |= evaluator.run(statement, imagined)
         scope.line = line or last
-        for statement in program.get(line or -1, ()):
+        statements = program.get(line or -1, [])
+        for number, statement in enumerate(statements, 1):
             scope.vacant.clear()
             state.dead |= evaluator.run(statement, scope)
+            kind, target, value, _ = statement
+            named = (
+                kind == "store"
+                and target.op == "local"
+                and value is not None
+                and value.op != "each"
+            )
+            if named and not state.rest and scope.locals.get(target.name) is UNKNOWN:
+                state.rest = [each for each in statements[number:] if each.value is not UNREADABLE]
             if (branch := statement.branch) and scope.vacant and state.setup is None:
                 lines = branch.body | branch.orelse if branch.returns else branch.body
-                if lines:
-                    state.setup = lines, scope.vacant.copy(), self._draws.mark()
+                if lines or number < len(statements):  # its body is on this line
+                    state.setup = lines, scope.vacant.copy(), self._draws.mark(), scope.where
 
     def _end_setup(self, state: _Frame) -> None:
         assert state.setup is not None
-        (_, vacant, mark), state.setup = state.setup, None
+        (_, vacant, mark, where), state.setup = state.setup, None
         if any(_is_set(record.part(key)) for record, key in vacant):
-            self._draws.end_setup(mark, [record for record, _ in vacant])
+            drawn = self._draws.end_setup(mark, [record for record, _ in vacant])
+            self.findings += [Finding(Hazard.DRAWN, *place, where) for place in drawn]
 
 
 def lost_track() -> None:
@@ -265,12 +295,6 @@ def lost_track() -> None:
 
 def _is_set(value: Any) -> bool:
     return value is not ABSENT and not (type(value) in ATOMS and not value)
-
-
-def _entry_of(value: Any) -> FunctionType | None:
-    name = "forward" if isinstance(value, torch.nn.Module) else "__call__"
-    function = next((vars(b)[name] for b in type(value).__mro__ if name in vars(b)), None)
-    return function if type(function) is FunctionType else None
 
 
 if sys.version_info >= (3, 13):

@@ -3,15 +3,18 @@
 import enum
 from collections import deque
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aioloader._isolation import memory, roles
+from aioloader._isolation.observation import insides
 from aioloader._isolation.observation.stored import ABSENT, Change, Stored, Where, Write, is_vacant
 from aioloader._isolation.private import ATOMS, CACHE, is_image, is_table
 
 _FEW_COUNTERS = 8
+_MANY_ROWS = 32
 
 
 class Hazard(enum.Enum):
@@ -21,6 +24,11 @@ class Hazard(enum.Enum):
     WORKING = "is changed and then read", "Keep it in a local variable, or on the dataset"
     OPENED = "is given an open handle", "Keep the handle on the dataset, and open it on first use"
     HELD = "is an open handle that threads cannot share", "Open it on first use, on the dataset"
+    PREPARED = (
+        "is changed by one method and then used by another",
+        "Make it in the call, or on first use",
+    )
+    DRAWN = "is drawn at random on first use", "Draw it in __init__"
     PER_WORKER = "is set for each worker", "Keep it on get_worker_info().dataset"
     HISTORY = (
         "carries data from one call into later ones",
@@ -43,8 +51,36 @@ class Finding(NamedTuple):
 def judge(records: Iterable[Stored], alone: bool) -> list[Finding]:
     """`alone`: no other call of the same function ran meanwhile."""
     records = [record for record in records if not record.locked]
-    found = [each for record in records for each in _hazards(record, alone)]
+    found = [_as_a_whole(each) for record in records for each in _hazards(record, alone)]
     return list({(each.hazard, id(each.record), each.key): each for each in found}.values())
+
+
+def _as_a_whole(finding: Finding) -> Finding:
+    """A part cannot be copied alone out of an object that has methods bound to it."""
+    shared = [each for each in finding.record.lineage() if not (each.own or each.variables)]
+    if finding.hazard in (Hazard.LASTING, Hazard.WORKING) and shared and not shared[0].keyed:
+        inside = {id(each.value) for each in shared}
+        if insides.binds_methods(shared[0].value, inside):
+            return Finding(Hazard.PREPARED, shared[0], None, shared[0].passed or finding.where)
+    return finding
+
+
+def accumulating(records: Iterable[Stored]) -> list[Finding]:
+    """Changes to the rows of a stream that is read in place, which each pass makes again."""
+    rows = [
+        r for r in records if r.element and not r.fresh and any(map(_is_table_of_rows, r.lineage()))
+    ]
+    return [
+        _finding(Hazard.LASTING, _block_of(row), write)
+        for row in rows
+        for write in row.writes
+        if write.ran and write.change is not Change.FILL and row.was_read(write.key, looks=True)
+    ]
+
+
+def _is_table_of_rows(record: Stored) -> bool:
+    sized = record.keyed or (memory.is_array(record.value) and record.value.ndim > 1)
+    return sized and not isinstance(record.value, CACHE) and len(record.value) > _MANY_ROWS
 
 
 def companions(records: Iterable[Stored]) -> Iterator[Finding]:
@@ -53,7 +89,9 @@ def companions(records: Iterable[Stored]) -> Iterator[Finding]:
         if record.own or record.locked or record.view:
             continue
         for write in record.writes:
-            plain = all(type(v) in ATOMS or v is ABSENT for v in record.changes().values())
+            changes = record.changes()
+            values = [changes.get(write.key)] if record.variables else changes.values()
+            plain = all(type(value) in ATOMS or value is ABSENT for value in values)
             if (
                 plain
                 and write.change is not Change.COUNT
@@ -77,6 +115,8 @@ def _hazards(record: Stored, alone: bool) -> Iterator[Finding]:
         if record.reads and holds_handles(record):
             yield Finding(Hazard.OPENED, record, None, record.passed)
         return
+    if record.asked and record.prepared and not record.writes:
+        yield Finding(Hazard.PREPARED, record, None, record.prepared)
     changes = record.changes() if record.writes or record.passed else {}
     where = next((write.where for write in record.writes), record.passed)
     for key, value in changes.items() if record.writes else ():
@@ -92,7 +132,7 @@ def _hazards(record: Stored, alone: bool) -> Iterator[Finding]:
 
 
 def holds_handles(cache: Stored) -> bool:
-    results = (part for _, part in cache.members() if not callable(part))
+    results = (part for _, part in cache.members() if type(part) not in (type, FunctionType))
     return any(roles.holds_handle(part) for part, _ in zip(results, range(64), strict=False))
 
 
@@ -104,21 +144,23 @@ def _is_harmful(write: Write, record: Stored, data: Stored, changes: dict[Any, A
         # Taking work from a shared list is atomic. Evicting what another is about to read is not.
         refilled = bool(kinds & {Change.ADD, Change.FILL, Change.SET})
         return record.element or (refilled and record.was_read(None))
+    if change is Change.ADD:
+        return record.element and record.was_read(None, looks=True)
     if not (record.was_read(write.key) or data.was_read(None if data is not record else write.key)):
         return False
     if change is Change.COUNT:
         few = not record.keyed or len(record.value) <= _FEW_COUNTERS
         settings = few and not (record.element or memory.is_array(record.value))
-        return not (settings or record.began_at_zero())
+        return not (settings or (record.began_at_zero() and not (record.element and record.passed)))
     if change is Change.FILL:
-        return any(not is_vacant(record.before(key)) for key in changes if key is not None)
-    if change is Change.ADD:
-        return record.element
+        tags = (w for w in record.writes if w.change is Change.SET and w.key in record.looks)
+        replaced = (not is_vacant(record.before(key)) for key in changes if key is not None)
+        return any(replaced) or (record.variables and any(tags))  # a tag says which one it holds
     # A library's own state is judged by what changed, since much of it is set to what it was.
     foreign = roles.role_of(type(record.value), "") is roles.Role.SHARED and not _is_data(
         data.value
     )
-    return record.variables or not foreign or write.key in changes
+    return record.variables or not foreign or write.key is None or write.key in changes
 
 
 def _history(record: Stored) -> Iterator[Finding]:

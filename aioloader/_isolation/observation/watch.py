@@ -15,6 +15,7 @@ from aioloader._isolation.observation.remedies import Circumstances, Host, Remed
 from aioloader._isolation.observation.stored import ABSENT, Stored, Write
 from aioloader._isolation.observation.tracing import Trace, lost_track
 from aioloader._isolation.private import ATOMS, CACHE, detached, is_changeable, is_held_elsewhere
+from aioloader._isolation.worker_info import IDENTITY
 from aioloader._sizes import size_of
 
 _TABLE_SIZE = 64
@@ -64,10 +65,17 @@ class Watch:
     """Other threads may read `began`, `trace`'s flags and `in_danger` while it runs."""
 
     def __init__(
-        self, brief: Brief, precautions: Precautions, caller: Caller, draws: Draws, turn: Turn
+        self,
+        brief: Brief,
+        precautions: Precautions,
+        caller: Caller,
+        draws: Draws,
+        turn: Turn,
+        given: Circumstances,
     ) -> None:
         self._brief, self._precautions, self._caller, self._turn = brief, precautions, caller, turn
-        self.trace = Trace(caller, draws, self._on_danger)
+        self._given, self._remedies = given, Remedies(precautions, caller, given)
+        self.trace = Trace(caller, draws, self._on_danger, self._remedies.before_write)
         self.began = perf_counter()
         self.in_danger = self._has_turn = False
         self.seconds = self.cpu = 0.0
@@ -83,7 +91,6 @@ class Watch:
         self,
         function: Callable[..., Any],
         args: Any,
-        given: Circumstances,
         alone: Callable[[], bool],
     ) -> Any:
         """`alone` says whether no other call of the function has run meanwhile."""
@@ -97,9 +104,9 @@ class Watch:
             self.seconds = perf_counter() - self.began - trace.overhead
             self.descriptors = _open_descriptors() - descriptors
             try:
-                self._conclude(box, given, alone())
+                self._conclude(box, alone())
             finally:
-                if not given.swapped:
+                if not self._given.swapped:
                     self._caller.settings.leave()
                 trace.close()
                 self.cpu = thread_time() - cpu
@@ -120,12 +127,16 @@ class Watch:
         if process_wide and self._brief.may_serialise:
             self._caller.settings.enter()
 
-    def _conclude(self, box: list[Any], given: Circumstances, alone: bool) -> None:
-        brief, trace = self._brief, self.trace
+    def _conclude(self, box: list[Any], alone: bool) -> None:
+        brief, trace, remedies = self._brief, self.trace, self._remedies
         shared = [record for record in trace.finish(box[0]) if is_changeable(record.value)]
         records, findings = list(trace.reach.records.values()), []
         try:
-            findings = [] if brief.in_place else verdicts.judge(records, alone)
+            if not brief.in_place:
+                findings = verdicts.judge(records, alone or brief.resumes) + trace.findings
+            elif brief.resumes and brief.may_copy and (worker := IDENTITY.get()) and worker.asked:
+                for finding in verdicts.accumulating(records):  # it was written for workers
+                    remedies.for_stream_in_place(finding)
             self._measure(records, findings)
         except Exception:
             lost_track()
@@ -134,7 +145,6 @@ class Watch:
         self.aliases = copies and not brief.resumes and (rewritten or not brief.stacked)
         if copies and findings:  # before its writes are undone
             box[0] = detached(box[0])
-        remedies = Remedies(self._precautions, self._caller, given)
         for effect in trace.evaluator.effects:
             remedies.for_effect(effect)
         if findings:
