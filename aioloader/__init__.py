@@ -4,6 +4,7 @@ from aioloader._batching.by_budget import Budget
 from aioloader._check import CheckReport, check
 from aioloader._isolation.rng_context import rng
 from aioloader._loader import AioLoader
+from aioloader._mix import Mix
 from aioloader._patch.switch import patch
 from aioloader._stages.chain import Stage
 from aioloader._stages.pack import Pack
@@ -15,6 +16,7 @@ __all__ = [
     "AioLoader",
     "Budget",
     "CheckReport",
+    "Mix",
     "Pack",
     "Shuffle",
     "Stage",
@@ -24,5 +26,5 @@ __all__ = [
     "rng",
 ]
 
-for _public in (Budget, Pack, Shuffle, Stage):
+for _public in (Budget, Mix, Pack, Shuffle, Stage):
     _public.__module__ = __name__  # pickled loaders name these, and must outlive a file's move

@@ -15,6 +15,7 @@ from collections.abc import (
     Hashable,
     Iterable,
     Mapping,
+    Sequence,
     Sized,
 )
 from collections.abc import Iterator as IteratorOf
@@ -26,6 +27,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from aioloader import _conversion, _lightning
 from aioloader._batching.by_budget import Budget
+from aioloader._build.elastic import shared_out
 from aioloader._build.resources import Resources
 from aioloader._build.spec import Spec
 from aioloader._errors import warn
@@ -39,7 +41,7 @@ from aioloader._plan.fitting import fitted
 from aioloader._plan.permutation import SeededSampler
 from aioloader._repr import describe
 from aioloader._runners import pool
-from aioloader._shape import is_stream
+from aioloader._shape import is_sharded, is_stream
 from aioloader._stages.chain import OrderedStage, Stage
 from aioloader._stats.meters import Span
 from aioloader._stats.report import Stats
@@ -107,7 +109,7 @@ class AioLoader(DataLoader[T_co]):
         dataset: Map-style or iterable. `__getitem__` and `__getitems__` may be `async def`, and a
             stream may have `__aiter__`.
         batch_size: Samples in a batch, or `None` to deliver them one by one.
-        shuffle: Give a map-style dataset a new order each epoch.
+        shuffle: Give a map-style dataset, `Shards` or a `Mix` a new order each epoch.
         sampler: Yields the indices of a pass.
         batch_sampler: Yields the indices of each batch.
         num_workers: Worker threads. `None` tunes them while running, and with 0 blocking code runs
@@ -153,6 +155,8 @@ class AioLoader(DataLoader[T_co]):
         snapshot_every_n_steps: How often a stream is asked for its `state_dict`. A resume replays
             from the latest, and with 0 or `None` from the start.
     """
+
+    _shuffles_files = False
 
     def __init__(
         self,
@@ -208,6 +212,8 @@ class AioLoader(DataLoader[T_co]):
         if seed is not None and shuffle and not stream and sampler is batch_sampler is None:
             check_int("seed", seed, least=None)
             sampler, shuffle = SeededSampler(cast(Sized, dataset), int(seed)), False
+        if shuffle and is_sharded(dataset):
+            self._shuffles_files, shuffle = True, False
         disguised = stream and not isinstance(dataset, IterableDataset)
         super().__init__(
             _AnyStream() if disguised else cast(Any, dataset),
@@ -390,12 +396,20 @@ class AioLoader(DataLoader[T_co]):
         epochs, unused = self._epochs.peek(spec.sampling), _lightning.holds_a_batch()
         return epochs.save(spec.subject, self._length(spec), cursor, unused)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state_dict`. If it is refused, nothing changes."""
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from `state_dict`. If it is refused, nothing changes.
+
+        For `Shards` and `Mix` it may be a list of all ranks' states, from any world size.
+        """
         spec = self._spec_for_state()
-        saved, awaited = checkpoint.decode(state_dict), bool(spec.shape.awaited)
-        saved = fitted(saved, spec.sampling, spec.options, self._length(spec), awaited)
-        self._epochs.load(saved, spec.subject)
+        sampling, awaited, stay = spec.sampling, bool(spec.shape.awaited), False
+        if isinstance(state_dict, list | tuple) and spec.shape.sharded:
+            saved = shared_out([checkpoint.decode(state) for state in state_dict], spec)
+            stay = sampling.split and not sampling.endless  # other ranks may have more to read
+        else:
+            saved = checkpoint.decode(state_dict)
+        saved = fitted(saved, sampling, spec.options, self._length(spec), awaited)
+        self._epochs.load(saved, spec.subject, stay)
         self._newest = None
         if self._resources is not None and own_state.is_stateful(self.dataset):
             self._resources.forget_threads()  # their copies have states of their own

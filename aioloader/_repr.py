@@ -17,7 +17,7 @@ def describe(loader: DataLoader[Any], signature: inspect.Signature) -> str:
     shown, attributes = [type(loader.dataset).__name__], vars(loader)
     if loader.batch_size is not None and attributes.get("budget") is None:
         shown.append(f"batch_size={loader.batch_size}")
-    if isinstance(loader.sampler, RandomSampler):
+    if isinstance(loader.sampler, RandomSampler) or attributes.get("_shuffles_files"):
         shown.append("shuffle=True")
     for name, parameter in signature.parameters.items():
         value = attributes.get(name, parameter.default)

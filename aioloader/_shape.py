@@ -20,6 +20,47 @@ class Shape:
     """The parts of the dataset that run on an event loop."""
     contexts: tuple[Any, ...]
     """The parts that are async context managers."""
+    sharded: bool = False
+    """It is `Shards` or a `Mix`: a stream whose order and shares the loader plans."""
+
+
+class Sharded(IterableDataset[Any]):
+    """A dataset of one or more parts, each of files that any rank can read from any record on."""
+
+    @property
+    def leaves(self) -> list[Any]:
+        """The parts."""
+        return [self]
+
+    @property
+    def proportions(self) -> list[float]:
+        return [1.0]
+
+    @property
+    def file_counts(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> int:
+        """A digest of what a checkpoint's numbers refer to."""
+        raise NotImplementedError
+
+
+def is_sharded(dataset: Any) -> bool:
+    """A subclass with an `__iter__` of its own is a stream like any other."""
+    if not isinstance(dataset, Sharded):
+        return False
+    owner = next(kind for kind in type(dataset).__mro__ if "__iter__" in vars(kind))
+    return Sharded in owner.__bases__
+
+
+def indexed_parts(dataset: Sharded) -> list[Shape]:
+    """The shapes of a `Mix`'s map-style parts, as they are fetched: a sample at a time."""
+    return [shape_of(leaf, by_batch_only(leaf)) for leaf in dataset.leaves if not is_stream(leaf)]
+
+
+def by_batch_only(dataset: Any) -> bool:
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is Dataset.__getitem__
 
 
 class Composite:
@@ -45,6 +86,11 @@ def is_stream(dataset: Any) -> bool:
 
 
 def shape_of(dataset: Any, batching: bool) -> Shape:
+    if is_sharded(dataset):
+        parts = indexed_parts(dataset)
+        on_loop = tuple({id(leaf): leaf for part in parts for leaf in part.awaited}.values())
+        entered = tuple(leaf for leaf in on_loop if hasattr(type(leaf), "__aenter__"))
+        return Shape(True, False, True, on_loop, entered, sharded=True)
     stream = is_stream(dataset)
     batched = batching and not stream and _has_real_getitems(dataset)
     leaves = list({id(leaf): leaf for leaf in leaves_of(dataset)}.values())

@@ -100,6 +100,11 @@ class BudgetBatcher(Window):
         taken = len(self._group_keys) - len(self._groups)
         return functools.partial(_keys, self._keys, len(self._keys), self._group_keys, taken)
 
+    @staticmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        unsorted = tuple(key for saved in snapshots for key in saved[0])
+        return unsorted, *(group for saved in snapshots for group in saved[1:])
+
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
         return {key for keys in saved for key in keys}
 

@@ -1,6 +1,6 @@
 """Batches of a number of samples, or of as many as come in time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aioloader._engine.protocols import Item, Window
@@ -33,6 +33,10 @@ class CountBatcher(Window):
 
     def snapshot(self) -> Any:
         return [item.key for item in self._items]
+
+    @staticmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        return tuple(key for keys in snapshots for key in keys)
 
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
         return set(saved)

@@ -24,13 +24,17 @@ from aioloader._engine.segment import Segment, blocks_of, samples_of
 from aioloader._engine.work import Block, Route
 from aioloader._plan.cursor import Cursor
 from aioloader._plan.orders import Units
+from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.executors import OnExecutor, Remote
 from aioloader._seeds import derive
+from aioloader._shape import indexed_parts
+from aioloader._sources.background import Background
 from aioloader._sources.fetch import FetchBlockStep, FetchStep, GatherStep
 from aioloader._sources.map_style import MapSource
 from aioloader._sources.reader import Settings, StreamReader
+from aioloader._sources.sharded import PartFetchStep, ShardSource, ShardStep
 from aioloader._sources.stream import ReadStep, StreamSource
-from aioloader._stages.chain import Function, Ordered
+from aioloader._stages.chain import Function, Ordered, Stage
 from aioloader._stages.flat_map import FlatMapStep, Flattener
 from aioloader._stages.map import AsyncMapStep, MapStep, RemoteMapStep
 
@@ -67,10 +71,12 @@ class Assembly:
             spec.shape.sync
             and spec.options.num_workers == 0
             and not any(function.awaits for function in spec.functions)
+            and not (spec.shape.sharded and spec.shape.awaited)
         )
         self.lookaheads: list[Lookahead] = []
         self._routes: list[Route] = []
         self._streams: list[StreamReader] = []
+        self._background = Background(resources.holder) if spec.shape.sharded else None
         self.collating: collate.CollateStep
         for part in self._parts:
             if isinstance(part, list):
@@ -83,8 +89,8 @@ class Assembly:
         gathers = not number and self._gathers()
         whole = spec.shape.stream or spec.shape.batched or gathers
         fetching = [] if number else self._queues.for_fetch(self._readers, whole)
-        groups = _groups(functions)
-        steps = [self._step_for(group) for group in groups]
+        groups, steps = _groups(functions), [] if number else self._part_fetches()
+        steps += [self._step_for(group) for group in groups]
         queues = [*fetching, *(step.queue for step in steps)]
         collating = None
         if not self._regroups:
@@ -97,6 +103,15 @@ class Assembly:
             collating = self._make_collating(queue)
         route = Route(number, tuple(steps), collating)
         self._routes.append(route if number else self._with_fetch(route, fetching, gathers))
+
+    def _part_fetches(self) -> list[Step]:
+        """A `Mix`'s map-style parts are fetched like a stage, after their places are known."""
+        spec = self._spec
+        parts = indexed_parts(spec.dataset) if spec.shape.sharded else []
+        kinds = {False: any(part.sync for part in parts), True: bool(spec.shape.awaited)}
+        stages = (Function("fetch", 0, Stage(len), awaits, False, "thread") for awaits in kinds)
+        queues = [self._queues.for_stages([stage]) for stage in stages if kinds[stage.awaits]]
+        return [PartFetchStep(queue, spec.options, self._key) for queue in queues]
 
     def _add_collating_segment(self) -> None:
         queue = self._queues.for_collate()
@@ -116,6 +131,9 @@ class Assembly:
 
     def _with_fetch(self, route: Route, queues: list[StageQueue], gathers: bool) -> Route:
         spec, options = self._spec, self._spec.options
+        if self._background is not None:
+            read = ShardStep(queues[0], self._opening.cursor, options, self._background)
+            return route._replace(steps=(read, *route.steps))
         if spec.shape.stream:
             marks = self._opening.cursor.progress.source.streams
             settings = self._stream_settings()
@@ -228,7 +246,8 @@ class Assembly:
                 entries = samples_of(slots)
         route = next(routes)
         last = Segment(scheduler, route.segment, batches_of(entries, route), sizes_vary=True)
-        return Pipeline(source, last, batcher, work_inline, self.on_demand)
+        on_close = self._background.stop if self._background else None
+        return Pipeline(source, last, batcher, work_inline, self.on_demand, on_close)
 
     def _block_size(self, segment: int) -> Callable[[], int]:
         """Blocks that are not batches grow while samples prove quick and small."""
@@ -259,6 +278,15 @@ class Assembly:
 
     def _source(self, wanted: set[Any]) -> Source:
         spec, opening, route = self._spec, self._opening, self._routes[0]
+        if (catalog := spec.sampling.catalog) is not None:
+            facts = {
+                "seed": spec.options.seed,
+                "epoch": opening.cursor.epoch,
+                "digest of the files and weights": catalog.identity,
+                "shuffle setting": catalog.shuffled,
+            }
+            check_agreement(gather(spec.sampling, facts))
+            return ShardSource(opening.cursor, route, spec.options, wanted, self._block_size(0))
         if opening.units is None:
             return StreamSource(
                 self._streams, self._stream_settings(), route, spec.options.seed, wanted

@@ -167,6 +167,7 @@ def _isolate(spec: Spec) -> Isolation:
     awaited += [function.settings.fn for function in spec.functions if function.awaits]
     # Workers would each give all of a pipe that has no sharding_filter.
     one_reader = libraries.is_pipe(spec.dataset) and not libraries.is_sharding_pipe(spec.dataset)
+    one_reader = one_reader or spec.shape.sharded
     return Isolation(spec.dataset, spec.shape, spec.options, functions, awaited, one_reader)
 
 

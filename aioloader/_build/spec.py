@@ -9,7 +9,7 @@ from aioloader._composites import awaitable
 from aioloader._options import Options
 from aioloader._plan.epochs import Subject
 from aioloader._plan.sampling import Sampling
-from aioloader._shape import Shape, shape_of
+from aioloader._shape import Shape, indexed_parts, shape_of
 from aioloader._stages import chain
 from aioloader._stages.chain import Chain, Function, Ordered
 
@@ -34,7 +34,7 @@ class Spec:
         shape, stages = shape_of(dataset, batching), chain.parse(options)
         sampling = Sampling.of(loader, options, shape.stream, _layout(stages, options, shape))
         spec = cls(dataset, shape, options, sampling, batching, stages)
-        for check in (_check_faults, _check_stages, _check_batching, _check_ranks):
+        for check in (_check_sharded, _check_faults, _check_stages, _check_batching, _check_ranks):
             check(spec)
         return spec
 
@@ -49,6 +49,8 @@ class Spec:
     @property
     def uncounted(self) -> str | None:
         """What keeps the number of batches from being known beforehand, if anything."""
+        if self.shape.sharded:
+            return type(self.dataset).__name__
         for stage in self.stages:
             if stage.yields if isinstance(stage, Function) else not stage.stage.keeps_count:
                 return f"the {stage.name} stage"
@@ -57,7 +59,7 @@ class Spec:
     @property
     def idle_concurrency(self) -> bool:
         """Whether `concurrency=` was given, and nothing that it applies to."""
-        used = self.shape.awaited and not self.shape.stream
+        used = self.shape.awaited and (self.shape.sharded or not self.shape.stream)
         used = used or any(f.awaits and not f.settings.concurrency for f in self.functions)
         return self.options.concurrency is not None and not used
 
@@ -68,14 +70,32 @@ def _layout(stages: Chain, options: Options, shape: Shape) -> tuple[str, ...]:
     if (budget := options.budget) is not None:
         return *layout, f"Budget({budget.limit}, window={budget.window})"
     # A stream's rounds end anywhere, and batches are filled across those ends.
-    regroups = layout or options.max_wait or (shape.stream and options.steps)
+    regroups = layout or options.max_wait or shape.sharded or (shape.stream and options.steps)
     return (*layout, "batches") if regroups else ()
+
+
+def _check_sharded(spec: Spec) -> None:
+    if not spec.shape.sharded:
+        return
+    options = spec.options
+    again = "a download that fails is tried again anyway, and on_error='drop' skips a bad file"
+    unusable = {
+        "retries": (options.retries and not indexed_parts(spec.dataset), again),
+        "hedge": (options.hedge, again),
+        "sample_timeout": (options.sample_timeout, "use timeout=, or the store's own"),
+        "on_error='replace'": (options.on_error == "replace", "'drop' also keeps batches full"),
+        "rate": (options.rate, "pace a stage instead, with Stage(fn, rate=)"),
+        "max_wait": (options.max_wait, "it is for a single live stream"),
+    }
+    for name, (given, advice) in unusable.items():
+        if given:
+            raise ValueError(f"{name} does not apply to this {spec.uncounted}; {advice}")
 
 
 def _check_faults(spec: Spec) -> None:
     shape, options = spec.shape, spec.options
     guard = "hedge" if options.hedge else "sample_timeout"
-    if shape.stream:
+    if shape.stream and not shape.sharded:
         if options.retries or options.guarded or options.on_error == "replace":
             name = (
                 "retries" if options.retries else guard if options.guarded else "on_error='replace'"

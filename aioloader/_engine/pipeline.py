@@ -30,10 +30,12 @@ class Pipeline:
         batcher: Window | None,
         work_inline: Callable[[], bool] | None,
         on_demand: bool,
+        on_close: Callable[[], None] | None = None,
     ) -> None:
         """Without a `batcher`, the source's blocks are the batches, and `last` the only segment."""
         self.source, self._last, self._batcher = source, last, batcher
         self._work_inline, self._on_demand = work_inline, on_demand
+        self._on_close = on_close
 
     def poll(self, progress: Progress, most: float) -> Batch | Signal:
         """Take the batch after `progress` if it is ready. No more than `most` are still wanted."""
@@ -83,3 +85,5 @@ class Pipeline:
     def close(self) -> None:
         self._last.close()
         self._batcher = None
+        if self._on_close is not None:
+            self._on_close()

@@ -160,7 +160,7 @@ class Source(Protocol):
     def taken(self, block: "Block") -> SourceProgress:
         """Count `block` as passed on, and return the progress that this makes."""
 
-    def entries(self, block: "Block") -> Iterator[tuple[int, Item | Restored]]:
+    def entries(self, block: "Block") -> Iterator[tuple[int, Item | Notice | Restored]]:
         """Like `taken`, for later stages: each slot with its sample, still without a value."""
 
 
@@ -189,6 +189,11 @@ class Window(ABC):
     @abstractmethod
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
         """The keys of the inputs that `restore` must be given."""
+
+    @staticmethod
+    @abstractmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        """A snapshot that holds all that several ranks' snapshots hold."""
 
     def deadline(self) -> float | None:
         """When a consumer that waits should get what is held."""

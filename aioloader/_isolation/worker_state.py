@@ -34,7 +34,7 @@ class Isolation:
         self.init_lock = threading.Lock()
         roots = [*(("transform", f) for f in functions), ("collate_fn", options.collate_fn)]
         unchanged = [setup.route_kept(*root) for root in roots] if options.isolate_rng else []
-        routes_dataset = options.isolate_rng and not shape.stream
+        routes_dataset = options.isolate_rng and (shape.sharded or not shape.stream)
         walked = setup.route_kept("dataset", dataset) if routes_dataset else None
 
         shared = {id(part) for part in (*shape.awaited, *awaited)}

@@ -8,7 +8,7 @@ what the checksums cover.
 import copy
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -22,6 +22,7 @@ from aioloader._plan.cursor import (
     SourceProgress,
 )
 from aioloader._plan.held import Held, Lot, settled
+from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
 
 VERSION = 2
 _CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
@@ -45,6 +46,8 @@ class Checkpoint:
     dataset_state: Any = None
     carried: tuple[Any, ...] = ()
     """The states of persistent workers' copies, between passes."""
+    files: int | None = None
+    """The identity of a sharded dataset."""
 
 
 def encode(saved: Checkpoint) -> Stored:
@@ -59,7 +62,7 @@ def encode(saved: Checkpoint) -> Stored:
     }
     foreign: Stored = {"sampler": saved.sampler_state, "streams": []}
     hints: Stored = {}
-    more: Stored = {"dataset_epoch": saved.dataset_epoch}
+    more: Stored = {"dataset_epoch": saved.dataset_epoch, "files": saved.files}
     more_foreign: Stored = {"dataset": saved.dataset_state, "carried": list(saved.carried) or None}
     if (cursor := saved.cursor) is not None:
         progress = settled(cursor.progress)
@@ -74,7 +77,9 @@ def encode(saved: Checkpoint) -> Stored:
         iterators = [mark.snapshot and mark.snapshot.iterator for mark in marks]
         more_foreign["iterators"] = iterators if any(i is not None for i in iterators) else None
         more_foreign["copies"] = list(source.copies) or None
-        if progress.held is not None:
+        if source.shards is not None:
+            more["shards"] = _encode_shards(source.shards, progress.held)
+        elif progress.held is not None:
             lots = progress.held.lots
             more_foreign["indices"] = [[_encode_index(i) for i in lot.indices] for lot in lots]
     stored = {"version": 1, **state, "checksum": _checksum(state), **hints}
@@ -144,6 +149,51 @@ def _encode_reader(mark: ReaderMark) -> Stored:
     return reader
 
 
+def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
+    def pieces(some: Sequence[Piece]) -> list[list[Any]]:
+        return [[p.round, p.file, p.number, p.offset, p.residue, p.modulus, p.stamp] for p in some]
+
+    parts = [
+        {
+            "round": part.round,
+            "queue": None if part.queue is None else pieces(part.queue[part.begun :]),
+            "begun": part.begun if part.queue is None else 0,
+            "lanes": pieces(part.lanes),
+            "taken": part.taken,
+        }
+        for part in shards.parts
+    ]
+    addresses = [
+        [a.part, a.round, a.file, a.stamp, a.number, a.start, a.end]
+        for a in (held.lots[0].indices if held else ())
+    ]
+    return {"seed": shards.seed, "shuffled": shards.shuffled, "parts": parts, "held": addresses}
+
+
+def _decode_shards(fields: Stored) -> tuple[ShardProgress, list[Address]]:
+    def pieces(some: list[list[Any]]) -> tuple[Piece, ...]:
+        return tuple(
+            Piece(round=r, file=f, number=n, offset=at, residue=own, modulus=of, stamp=stamp)
+            for r, f, n, at, own, of, stamp in some
+        )
+
+    parts = tuple(
+        PartProgress(
+            round=part["round"],
+            queue=None if part["queue"] is None else pieces(part["queue"]),
+            begun=part["begun"],
+            lanes=pieces(part["lanes"]),
+            taken=part["taken"],
+        )
+        for part in fields["parts"]
+    )
+    addresses = [
+        Address(part=p, round=r, file=f, stamp=stamp, number=n, start=start, end=end)
+        for p, r, f, stamp, n, start, end in fields["held"]
+    ]
+    return ShardProgress(seed=fields["seed"], shuffled=fields["shuffled"], parts=parts), addresses
+
+
 def decode(stored: Any) -> Checkpoint:
     if not isinstance(stored, Mapping):
         raise TypeError(f"expected the dict from AioLoader.state_dict(), not {type(stored)}")
@@ -182,6 +232,7 @@ def _decode(stored: Stored) -> Checkpoint:
         dataset_epoch=more.get("dataset_epoch"),
         dataset_state=foreign.get("dataset"),
         carried=tuple(foreign.get("carried", ())),
+        files=more.get("files"),
     )
 
 
@@ -196,6 +247,7 @@ def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
         stored.get("digests", absent),
         strict=True,
     )
+    shards, addresses = _decode_shards(more["shards"]) if "shards" in more else (None, [])
     source = SourceProgress(
         done=_nested(tuple, fields["done"]),
         anchor=fields["anchor"],
@@ -206,8 +258,11 @@ def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
         copies=tuple(foreign.get("copies", ())),
         streams=tuple(_decode_reader(*reader) for reader in readers),
         turn=fields["turn"],
+        shards=shards,
     )
-    held = _decode_held(more["held"], foreign["indices"]) if "held" in more else None
+    held = None
+    if "held" in more:
+        held = _decode_held(more["held"], [addresses] if shards else foreign["indices"])
     return Cursor(
         epoch=fields["epoch"],
         key=fields["key"],

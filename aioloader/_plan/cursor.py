@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from aioloader._plan.pieces import ShardProgress
 from aioloader._seeds import derive
 
 Span = tuple[int, int]
@@ -74,6 +75,7 @@ class SourceProgress(NamedTuple):
     """The state of each reader's copy of a map-style dataset."""
     streams: tuple[ReaderMark, ...] = ()
     turn: int = 0
+    shards: ShardProgress | None = None
 
     def after(self, mark: Mark) -> Self:
         if len(self.done) == 1 and self.done[0][1] == mark.first:

@@ -12,6 +12,7 @@ from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, Sourc
 from aioloader._plan.held import settled
 from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
+from aioloader._plan.pieces import PartProgress, ShardProgress
 from aioloader._plan.sampling import Sampling
 from aioloader._seeds import derive
 
@@ -121,6 +122,10 @@ class Epochs:
             pipe_seed = derive(options.seed or 0, epoch, "pipe") if shared else None
         marks = tuple(ReaderMark(snapshot=Snapshot(0, s, ended=True)) for s in self.carried)
         source = SourceProgress(streams=marks) if stream else SourceProgress(copies=self.carried)
+        if (catalog := sampling.catalog) is not None:
+            order = derive(options.seed or 0, epoch) if sampling.split else key
+            parts = (PartProgress(),) * len(catalog.files)
+            source = SourceProgress(shards=ShardProgress(order, catalog.shuffled, parts))
         return Cursor(
             epoch=epoch,
             key=key,
@@ -201,6 +206,7 @@ class Epochs:
             sampler_state=None,
             cursor=None,
             dataset_epoch=None if stale else self.dataset_epoch,
+            files=sampling.catalog.identity if sampling.catalog else None,
         )
         if cursor is None:
             return replace(
@@ -219,8 +225,11 @@ class Epochs:
         cursor, state = _with_dataset_state(cursor, subject, loaded)
         return replace(saved, epoch=cursor.epoch, cursor=cursor, dataset_state=state)
 
-    def load(self, saved: Checkpoint, subject: Subject) -> None:
-        """Take up `saved`, which has been fitted. On an error, nothing has changed."""
+    def load(self, saved: Checkpoint, subject: Subject, stay: bool = False) -> None:
+        """Take up `saved`, which has been fitted. On an error, nothing has changed.
+
+        With `stay`, the next pass is of that epoch even if this rank has nothing left in it.
+        """
         dataset, sampling, options = subject
         cursor = saved.cursor
         state = cursor.progress.source.sampler.state if cursor else saved.sampler_state
@@ -242,6 +251,7 @@ class Epochs:
         elif self.told is not None:
             self._tell_dataset(self.told, dataset)
         self.next = self._loaded_epoch = saved.epoch
+        self.told = saved.epoch if stay and cursor is not None else self.told
         self.resume, self.current, self.carried, self.loaded = cursor, None, saved.carried, True
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch, self.deferred = sampling.told_epoch or 0, self.deferred or deferred

@@ -8,11 +8,20 @@ from aioloader._plan.cursor import Cursor, Progress, ReaderMark, SourceProgress
 from aioloader._plan.sampling import Sampling
 
 
-def fitted(
-    saved: Checkpoint, sampling: Sampling, options: Options, length: int | None, awaited: bool
-) -> Checkpoint:
-    """Return `saved` as this rank needs it, or raise."""
-    cursor = saved.cursor
+def check_alike(saved: Checkpoint, sampling: Sampling, options: Options, length: int | None) -> None:
+    """Raise unless `saved` is from a loader like this one, on whatever rank."""
+    cursor, catalog = saved.cursor, sampling.catalog
+    if saved.files != (catalog.identity if catalog else None):
+        raise ValueError(
+            "the state is from other data: a file has been added, removed, renamed or changed, or "
+            "a Mix has other parts or weights. To start an epoch of the new data, use set_epoch() "
+            "instead"
+        )
+    shards = cursor.progress.source.shards if cursor else None
+    if shards and catalog and shards.shuffled != catalog.shuffled:
+        raise ValueError(
+            f"the state was saved with shuffle={shards.shuffled}; make the loader the same way"
+        )
     if saved.length != length:
         raise ValueError(
             f"the state is from a dataset of length {saved.length} and this one has length "
@@ -38,13 +47,23 @@ def fitted(
     if saved.carried and len(saved.carried) != workers:
         raise ValueError(readers_differ(len(saved.carried), workers))
     if cursor is None:
-        return saved
+        return
     _check_stages(cursor, sampling)
     if options.steps is not None and cursor.progress.steps > options.steps:
         raise ValueError(
             f"the state is from step {cursor.progress.steps} of its pass, and this loader has "
             f"steps={options.steps}; give it at least as many"
         )
+
+
+def fitted(
+    saved: Checkpoint, sampling: Sampling, options: Options, length: int | None, awaited: bool
+) -> Checkpoint:
+    """Return `saved` as this rank needs it, or raise."""
+    check_alike(saved, sampling, options, length)
+    if (cursor := saved.cursor) is None:
+        return saved
+    workers = options.num_workers or 1
     # An async stream, or one that is read serially, has one reader at any worker count.
     readers = len(cursor.progress.source.streams or cursor.progress.source.copies)
     if readers and not awaited and workers not in (readers, cursor.workers):
@@ -72,7 +91,7 @@ def _check_stages(cursor: Cursor, sampling: Sampling) -> None:
         )
     for name, saved_with, has in (
         ("steps=", cursor.counts_steps, sampling.endless),
-        ("even=False", not cursor.even, not sampling.even),
+        ("even=False", not (cursor.even or sampling.catalog), not (sampling.even or sampling.catalog)),
     ):
         if saved_with != has:
             raise ValueError(
@@ -110,6 +129,12 @@ def _worlds_differ(saved: int, now: int) -> ValueError:
 
 
 def _on_other_rank(cursor: Cursor, sampling: Sampling) -> Cursor:
+    if sampling.catalog is not None:
+        raise ValueError(
+            f"the state is from rank {cursor.rank} of {cursor.world}, and this is rank "
+            f"{sampling.rank} of {sampling.world}. Each rank reads its own files, so load this "
+            "rank's own state, or at any world size a list of all ranks' states"
+        )
     _check_in_step(cursor, cursor.rank, cursor.world)
     start, progress = cursor.start, cursor.progress
     if cursor.world != sampling.world:

@@ -11,8 +11,10 @@ from aioloader._options import Options
 from aioloader._plan import libraries, own_state
 from aioloader._plan.libraries import in_process_group
 from aioloader._plan.permutation import SeededSampler
+from aioloader._plan.pieces import Catalog
 from aioloader._plan.ranks import Facts, at_start
 from aioloader._plan.ranks import check_agreement as check_agreement
+from aioloader._shape import is_sharded
 
 Order = Literal["sequential", "permuted", "shuffled", "sampler", "batch_sampler", "stream"]
 """`"permuted"` is this package's shuffle, `"shuffled"` is DataLoader's."""
@@ -46,16 +48,27 @@ class Sampling:
     """How many units the source reads together."""
     topic: str
     """What like loaders on other ranks have in common."""
+    catalog: Catalog | None
+    """The files of a sharded dataset."""
 
     @classmethod
     def of(cls, loader: Any, options: Options, stream: bool, layout: tuple[str, ...]) -> Self:
         rank, world = shard_of(options)
         share, size, drop_last = None, loader.batch_size, loader.drop_last
         order: Order
+        catalog = None
         if stream:
             order, source, samplers = "stream", None, cast(tuple[Any, ...], ())
             share = libraries.node_share(loader.dataset)
-            if share is not None:
+            if is_sharded(dataset := loader.dataset):
+                if share is not None and world > 1:
+                    raise ValueError(
+                        "a part of this Mix is already split by node, and shard= would split it "
+                        "again; pass the whole part"
+                    )
+                catalog = Catalog(dataset.file_counts, dataset.identity, loader._shuffles_files)
+                share = None
+            elif share is not None:
                 rank, world = 0, 1
             elif world == 1 and in_process_group() and libraries.is_sharding_pipe(loader.dataset):
                 share = dist.get_rank(), dist.get_world_size()
@@ -77,7 +90,8 @@ class Sampling:
         ranks = rank, world, split, share, options.even
         endless = options.steps is not None
         topic = f"{type(loader.dataset).__name__} {order} {size}"
-        return cls(order, source, samplers, size, drop_last, *ranks, endless, layout, block, topic)
+        rest = endless, layout, block, topic, catalog
+        return cls(order, source, samplers, size, drop_last, *ranks, *rest)
 
     @property
     def grouped(self) -> bool:

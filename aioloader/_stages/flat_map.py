@@ -5,7 +5,7 @@ taken it goes on, on the thread or task that began it.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -188,7 +188,11 @@ class FlatMapStep(Step):
 
 
 class Flattener:
-    """Takes the generators' outputs in order. An output's key is its input's, and its number."""
+    """Takes the generators' outputs in order. An output's key is its input's, and its number.
+
+    A snapshot is the key of the half-used input and how many outputs it has given. Where several
+    ranks' snapshots were joined, more such pairs follow.
+    """
 
     def __init__(
         self, name: str, scheduler: Scheduler, resumed: Resumed | None, endless: Source | None
@@ -199,7 +203,11 @@ class Flattener:
 
     @staticmethod
     def needs(saved: Any, wanted: set[Any]) -> set[Any]:
-        return {key for key, _ in (*wanted, *([saved] if saved else ()))}
+        return {*(key for key, _ in wanted), *saved[::2]}
+
+    @staticmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        return tuple(field for saved in snapshots for field in saved)
 
     def run(self, slots: Iterator[Slot | Entry]) -> Iterator[Entry]:
         if self._resumed is not None:
@@ -230,7 +238,7 @@ class Flattener:
                 yield Signal.WAIT
 
     def _flatten(
-        self, block: Block, slot: int, item: Item, trail: Any, outputs: Iterator[Any], number: int
+        self, block: Block, slot: int, item: Item, trail: Any, outputs: Iterator[Any], number: int, later: tuple[Any, ...] = ()
     ) -> Iterator[Entry]:
         first = derive(item.position, "outputs")
         for output in outputs:
@@ -238,9 +246,9 @@ class Flattener:
                 yield output
                 continue
             key, number, self._barren = (item.key, number), number + 1, 0
-            after = trail, (item.key, number)
+            after = trail, (item.key, number, *later)
             yield Item(output[0], key, first + number, item.origin, output[1], after)
-        if slot in block.faults and (notice := notice_of(block, slot, item, (trail, ()))):
+        if slot in block.faults and (notice := notice_of(block, slot, item, (trail, later))):
             yield notice
         self._barren += not number
         if self._endless is not None:
@@ -248,11 +256,11 @@ class Flattener:
 
     def _restore(self, slots: Iterator[Any], resumed: Resumed) -> Generator[Entry, None, None]:
         """Give the wanted outputs again, and then the rest of the input that was half used."""
-        current, taken = resumed.saved or (None, 0)
-        counts = {current: taken}
+        begun = dict(zip(resumed.saved[::2], resumed.saved[1::2], strict=True))
+        counts = dict(begun)
         for key, number in resumed.wanted:
             counts[key] = max(number + 1, counts.get(key, 0))
-        half_used, failures = None, False
+        half_used, failures = dict[Any, Any](), False
         while not isinstance(entry := next(slots), Restored):
             if not isinstance(entry, Slot):
                 failures |= isinstance(entry, Notice)
@@ -272,12 +280,12 @@ class Flattener:
                 else:
                     yield output
             check_restored(self._name, left, failures)
-            if item.key == current and not left:
-                half_used = block, slot, item, outputs
-        if half_used is None:
-            check_restored(self._name, current is not None, failures)
-            yield Restored((entry.trail, ()))
-            return
-        block, slot, item, outputs = half_used
-        yield Restored((entry.trail, (item.key, taken)))
-        yield from self._flatten(block, slot, item, entry.trail, outputs, taken)
+            if item.key in begun and not left:
+                half_used[item.key] = block, slot, item, outputs
+        check_restored(self._name, len(begun) - len(half_used), failures)
+        found = [half_used[key] for key in begun if key in half_used]
+        later = tuple(field for *_, item, _ in found for field in (item.key, begun[item.key]))
+        yield Restored((entry.trail, later))
+        for block, slot, item, outputs in found:
+            taken, later = later[1], later[2:]
+            yield from self._flatten(block, slot, item, entry.trail, outputs, taken, later)

@@ -3,7 +3,7 @@
 import contextlib
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from aioloader._seeds import derive
 from aioloader._stages.chain import OrderedStage
 
 _LONGEST = 1 << 28
+_TAIL = -1
+"""`(_TAIL, skip, key)` is the key of a document without its first `skip` tokens."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,26 @@ class _Packer(Window):
     def snapshot(self) -> Any:
         return self._offset, *[document.key for document in self._documents]
 
+    @staticmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        joined: list[Any] = []
+        for offset, *keys in snapshots:
+            if offset:
+                skip, whole = _split(keys[0])
+                keys[0] = _TAIL, skip + offset, whole
+            joined += keys
+        return 0, *joined
+
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
-        return {key for _, *keys in (saved, *wanted) for key in keys}
+        return {_split(key)[1] for _, *keys in (saved, *wanted) for key in keys}
 
     def restore(self, saved: Any, wanted: set[Any], found: dict[Any, Item]) -> Iterator[Item]:
         found = {key: Item(_tokens_of(item.value), *item[1:]) for key, item in found.items()}
+        for key in {key for _, *keys in (saved, *wanted) for key in keys}:
+            skip, whole = _split(key)
+            if skip and (item := found.get(whole)) is not None:
+                position = derive(item.position, "tail", skip)
+                found[key] = Item(item.value[skip:], (_TAIL, skip, item.key), position, *item[3:])
         for offset, *keys in wanted:
             if all(key in found for key in keys):
                 yield self._block(offset, [found[key] for key in keys])
@@ -107,6 +124,11 @@ class _Packer(Window):
         for key in keys:
             if key in found:
                 self.put(found[key])
+
+
+def _split(key: Any) -> tuple[int, Any]:
+    """The tokens to skip, and the key of the whole document."""
+    return key[1:] if isinstance(key, tuple) and key[0] == _TAIL else (0, key)
 
 
 def _tokens_of(sample: Any) -> "array[int]":

@@ -67,6 +67,10 @@ class _Buffer(Window):
     def snapshot(self) -> Any:
         return functools.partial(_keys, self._count, self._keys, self._changes, len(self._changes))
 
+    @staticmethod
+    def joined(snapshots: Sequence[Any]) -> Any:
+        return snapshots[0][0], tuple(key for _, keys in snapshots for key in keys)
+
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
         return wanted.union(saved[1])
 

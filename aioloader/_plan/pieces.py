@@ -1,0 +1,112 @@
+"""How the files of a sharded dataset are dealt to ranks, and how far a rank has read its own.
+
+A dataset has one or more parts, and a part has numbered files of numbered records. A record's
+address does not depend on the rank that reads it, so any rank can go on with any other's work.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from aioloader._plan.permutation import Permutation
+from aioloader._seeds import derive
+
+
+class Catalog(NamedTuple):
+    """What a loader's pass over a sharded dataset is planned from."""
+
+    files: tuple[int, ...]
+    """How many each part has."""
+    identity: int
+    """A digest of the files' names and of the weights."""
+    shuffled: bool
+
+
+class Piece(NamedTuple):
+    """The records of a file from `number` on, of those that leave `residue` by `modulus`."""
+
+    round: int
+    file: int
+    number: int = 0
+    offset: int = 0
+    """Where record `number` begins, in a format that can start there."""
+    residue: int = 0
+    modulus: int = 1
+    stamp: int | None = None
+    """Tells whether the file has changed, once some of it has been read."""
+
+
+class Address(NamedTuple):
+    """Where to find a sample again."""
+
+    part: int
+    round: int
+    file: int
+    stamp: int | None
+    number: int
+    start: int
+    end: int
+    name: str = ""
+
+    def __repr__(self) -> str:
+        return f"<record {self.number} of {self.name}>"
+
+
+class PartProgress(NamedTuple):
+    round: int = 0
+    queue: tuple[Piece, ...] | None = None
+    """What to read before the next round, if that is not this rank's share of `round`."""
+    begun: int = 0
+    """How many of those pieces have been opened."""
+    lanes: tuple[Piece, ...] = ()
+    """What is left of the open ones."""
+    taken: int = 0
+
+
+class ShardProgress(NamedTuple):
+    seed: int
+    """The same on all ranks."""
+    shuffled: bool
+    parts: tuple[PartProgress, ...]
+
+    def share(self, part: int, files: int, round: int, rank: int, world: int) -> tuple[Piece, ...]:
+        """A rank's pieces in one round of a part."""
+        rank = (rank + round) % world  # so that none is left with the small files for good
+        order = np.arange(rank, files, world) if files >= world else np.arange(files)
+        if self.shuffled:
+            order = Permutation(files, derive(self.seed, "files", part), 0, round)[order]
+        pieces = tuple(Piece(round, file) for file in order.tolist())
+        return pieces if files >= world else deal(pieces, rank, world)
+
+    def queue(self, part: int, files: int, rank: int, world: int) -> tuple[Piece, ...]:
+        own = self.parts[part]
+        return self.share(part, files, own.round, rank, world) if own.queue is None else own.queue
+
+
+def deal(pieces: Sequence[Piece], rank: int, world: int) -> tuple[Piece, ...]:
+    """Whole pieces in turn. Where there are too few, ranks take a piece's records in turn."""
+    if not 0 < len(pieces) < world:
+        return tuple(pieces[rank::world])
+    turn, number = divmod(rank, len(pieces))
+    piece, sharers = pieces[number], len(range(number, world, len(pieces)))
+    residue = piece.residue + turn * piece.modulus
+    return (piece._replace(residue=residue, modulus=piece.modulus * sharers),)
+
+
+def dealt_again(
+    ranks: Sequence[ShardProgress], files: Sequence[int], rank: int, world: int
+) -> ShardProgress:
+    """Pool what `ranks` have left, up to the end of the furthest round, and deal that to `world`."""
+    parts = []
+    for part, count in enumerate(files):
+        last = max(progress.parts[part].round for progress in ranks)
+        left: list[Piece] = []
+        for before, progress in enumerate(ranks):
+            own = progress.parts[part]
+            left += own.lanes + progress.queue(part, count, before, len(ranks))[own.begun :]
+            for round in range(own.round + 1, last + 1):
+                left += progress.share(part, count, round, before, len(ranks))
+        left.sort(key=lambda piece: (piece.round, not piece.number))
+        parts.append(PartProgress(last, deal(left, rank, world)))
+    return ranks[0]._replace(parts=tuple(parts))

@@ -1,0 +1,213 @@
+"""`Shards` or a `Mix` as a source. One worker reads its records in order, a block at a time."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from aioloader._engine.protocols import Item, Notice, Restored, Signal, Step, Worker
+from aioloader._engine.queue import StageQueue
+from aioloader._engine.work import Action, Block, Fault, Job, Outcome, Read, Route
+from aioloader._isolation.rng_context import RngContext
+from aioloader._options import Options
+from aioloader._plan.cursor import Cursor, SourceProgress
+from aioloader._plan.held import Held, Lot, Origin, Start
+from aioloader._plan.pieces import Address, PartProgress, ShardProgress
+from aioloader._seeds import derive
+from aioloader._shape import Sharded, is_sharded, is_stream
+from aioloader._sizes import size_of_all
+from aioloader._sources.background import Background, Stopped
+from aioloader._sources.interleave import Interleaver, Sample, Share
+from aioloader._sources.parts import Broken, Fetch, IndexReading, OneFile, Setting, StreamReading
+from aioloader._stages.map import await_each, run_each
+
+_MOST_BYTES_AHEAD = 128 << 20
+
+
+class Request(NamedTuple):
+    """A block's mark until it is read."""
+
+    count: int
+    again: Sequence[int] | None = None
+    """The positions of samples to give again, in place of new ones."""
+
+
+class Reached(NamedTuple):
+    """A block's mark once it is read."""
+
+    progress: ShardProgress
+    ended: bool = False
+    round_size: int | None = None
+    broken: tuple[Address, Exception] | None = None
+    """Such a block has no samples, so no checkpoint can fall between them and the failure."""
+
+
+def interleaver(
+    dataset: Sharded, start: ShardProgress, share: Share, setting: Setting
+) -> Interleaver:
+    """`setting` is for the whole dataset."""
+    parts, total = [], sum(dataset.proportions)
+    for number, (leaf, weight) in enumerate(zip(dataset.leaves, dataset.proportions, strict=True)):
+        seed, most_bytes = derive(start.seed, "part", number), setting.most_bytes * weight / total
+        own = setting._replace(number=number, seed=seed, most_bytes=most_bytes)
+        kind = StreamReading if is_stream(leaf) else IndexReading
+        parts.append(leaf.open_part(own) if is_sharded(leaf) else OneFile(kind, leaf, own))
+    return Interleaver(parts, dataset.proportions, dataset.file_counts, start, share)
+
+
+def iterate(dataset: Sharded) -> Iterator[Any]:
+    """The samples in order, outside a loader that plans them. Workers each take a share."""
+    info, background = get_worker_info(), Background()
+    share = Share(info.id, info.num_workers, False) if info else Share(0, 1, False)
+    start = ShardProgress(0, False, (PartProgress(),) * len(dataset.leaves))
+    setting = Setting(0, 0, False, False, _MOST_BYTES_AHEAD, background)
+    with contextlib.closing(interleaver(dataset, start, share, setting)) as reader:
+        try:
+            for _, _, value in filter(None, reader.samples()):
+                if type(value) is Broken:
+                    raise value.error
+                if type(value) is not Fetch:
+                    yield value
+                elif value.awaited:
+                    part = dataset.leaves[value.part]
+                    yield background.wait(background.submit(value.awaited_of, part))
+                else:
+                    yield value.of(dataset.leaves[value.part])
+        finally:
+            background.stop()
+
+
+class ShardStep(Step):
+    whole = fetches = True
+    skippable = False
+
+    def __init__(
+        self, queue: StageQueue, cursor: Cursor, options: Options, background: Background
+    ) -> None:
+        super().__init__(("fetch",), queue)
+        start = cursor.progress.source.shards
+        assert start is not None
+        self._start, self._share = start, Share(cursor.rank, cursor.world, cursor.counts_steps)
+        most_bytes = min(options.max_buffer_bytes / 4, _MOST_BYTES_AHEAD)
+        self._setting = Setting(0, 0, start.shuffled, options.isolate_rng, most_bytes, background)
+        self._held: Held | None = cursor.progress.held
+        self._reader: Interleaver | None = None
+        self._samples: Iterator[Sample | None] = iter(())
+        self._kept: dict[int, Sample] = {}
+        self._failure: Exception | None = None
+
+    def run(self, job: Job, worker: Worker) -> Outcome:
+        began, request = perf_counter(), job.block.mark
+        try:
+            reader = self._reader or self._open(worker, request)
+            if request.again is None:
+                samples, mark = self._take(reader, request.count)
+            else:
+                samples, mark = [self._kept.pop(at) for at in request.again], Reached(self._start)
+        except (Exception, Stopped) as error:
+            return Outcome((), error=error, fatal=True)
+        positions, addresses, values = map(list, zip(*samples, strict=True)) if samples else ([], [], [])
+        size = size_of_all(values, perf_counter() - began)
+        return Outcome(values, size, read=Read(addresses, positions, mark))
+
+    def _open(self, worker: Worker, request: Request) -> Interleaver:
+        reader = interleaver(worker.state.dataset, self._start, self._share, self._setting)
+        self._reader, again = reader, iter(list[Sample]())
+        worker.adopt(reader)
+        if self._held is not None:
+            lot, needed = self._held.lots[0], {*(request.again or ()), *self._held.pending}
+            pairs = zip(lot.positions, lot.indices, strict=True)
+            again = reader.reopen([address for position, address in pairs if position in needed])
+        self._samples = reader.samples()
+        self._kept = {sample[0]: sample for sample in again}
+        return reader
+
+    def _take(self, reader: Interleaver, count: int) -> tuple[list[Sample], Reached]:
+        samples: list[Sample] = []
+        ended, broken = True, None
+        for sample in self._samples:
+            if sample is not None and type(sample[2]) is Broken:
+                broken = sample[1], sample[2].error
+            elif sample is not None:
+                samples.append(sample)
+            if broken or len(samples) == count or (sample is None and samples):
+                ended = False
+                break
+        return samples, Reached(reader.progress(), ended, reader.round_size, broken)
+
+
+class PartFetchStep(Step):
+    """Fetches the samples of a `Mix`'s map-style parts: those that block, or those that await."""
+
+    def __init__(self, queue: StageQueue, options: Options, key: int) -> None:
+        super().__init__(("fetch",), queue)
+        self.retries, self._routed = options.retries, options.isolate_rng
+        self._key = derive(key, "fetch")
+
+    fetches = True
+
+    def run(self, job: Job, worker: Worker) -> Outcome:
+        fetch = functools.partial(_fetched, worker.state.dataset.leaves)
+        context = RngContext(self._key, 0, self._routed)
+        return run_each(job, worker, fetch, job.block.values, context, False)
+
+    def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
+        fetch = functools.partial(_awaited, worker.state.dataset.leaves)
+        return await_each(job, fetch, job.block.values, self._key, self._routed)
+
+
+def _fetched(parts: Sequence[Any], value: Any) -> Any:
+    return value.of(parts[value.part]) if type(value) is Fetch and not value.awaited else value
+
+
+async def _awaited(parts: Sequence[Any], value: Any) -> Any:
+    return await value.awaited_of(parts[value.part]) if type(value) is Fetch else value
+
+
+class ShardSource:
+    def __init__(
+        self,
+        cursor: Cursor,
+        route: Route,
+        options: Options,
+        wanted: set[Any],
+        size: Callable[[], int],
+    ) -> None:
+        """`size` gives how many samples a block may have."""
+        self.progress = SourceProgress(shards=cursor.progress.source.shards)
+        self._route, self._options, self._size = route, options, size
+        held: Held | None = cursor.progress.held
+        self._again = [] if held is None else [sorted(wanted), held.pending]
+        """The first blocks: what later stages held, and the rest of the block they were taking."""
+        self._ended = False
+        self.round_size: int | None = None
+
+    def blocks(self) -> Iterator[Block | Signal]:
+        for number in itertools.takewhile(lambda _: not self._ended, itertools.count()):
+            again = self._again[number] if number < len(self._again) else None
+            yield Block(number, self._route, [], (), Request(self._size(), again), reader=0)
+
+    def taken(self, block: Block) -> SourceProgress:
+        mark: Reached = block.mark
+        self._ended, self.round_size = mark.ended, mark.round_size
+        self.progress = SourceProgress(shards=mark.progress)
+        return self.progress
+
+    def entries(self, block: Block) -> Iterator[tuple[int, Item | Notice | Restored]]:
+        progress, lot = self.taken(block), Lot(block.positions, block.indices)
+        origins = [Origin(lot, slot) for slot in block.slots]
+        wanted = bool(self._again) and block.number == 0
+        if self._again and block.number == 1:
+            yield -1, Restored(Start(progress, origins, 0))
+        for slot, origin in enumerate(origins):
+            trail = None if wanted else Start(progress, origins, slot + 1)
+            yield slot, Item(None, origin, origin, origin, 0.0, trail)
+        if block.mark.broken is not None:
+            address, error = block.mark.broken
+            skips = self._options.on_error != "raise" and self._options.catches(error)
+            fault = Fault(error, Action.DROP if skips else Action.RAISE, "fetch", [address])
+            yield -1, Notice([fault], Start(progress, (), 0))
