@@ -403,6 +403,8 @@ class AioLoader(DataLoader[T_co]):
         """
         spec = self._spec_for_state()
         sampling, awaited, stay = spec.sampling, bool(spec.shape.awaited), False
+        if spec.shape.sharded:
+            spec.dataset.look_again()
         if isinstance(state_dict, list | tuple) and spec.shape.sharded:
             saved = shared_out([checkpoint.decode(state) for state in state_dict], spec)
             stay = sampling.split and not sampling.endless  # other ranks may have more to read

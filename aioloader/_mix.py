@@ -64,6 +64,13 @@ class Mix(Sharded):
         )
         return derive(*parts, *(f"{share:.12g}" for share in self._proportions))
 
+    def contents(self) -> int:
+        return derive(*(leaf.contents() for leaf in self._leaves if is_sharded(leaf)))
+
+    def look_again(self) -> None:
+        for leaf in filter(is_sharded, self._leaves):
+            leaf.look_again()
+
     def set_epoch(self, epoch: int) -> None:
         """Tell the parts that have a `set_epoch`."""
         for leaf in self._leaves:

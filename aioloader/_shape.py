@@ -22,6 +22,8 @@ class Shape:
     """The parts that are async context managers."""
     sharded: bool = False
     """It is `Shards` or a `Mix`: a stream whose order and shares the loader plans."""
+    indexed: bool = False
+    """It is a `Mix` with map-style parts that block, which many threads fetch from."""
 
 
 class Sharded(IterableDataset[Any]):
@@ -43,6 +45,13 @@ class Sharded(IterableDataset[Any]):
     @property
     def identity(self) -> int:
         """A digest of what a checkpoint's numbers refer to."""
+        raise NotImplementedError
+
+    def contents(self) -> int:
+        """A digest of the files' sizes or versions, which is kept until `look_again`."""
+        raise NotImplementedError
+
+    def look_again(self) -> None:
         raise NotImplementedError
 
 
@@ -90,7 +99,7 @@ def shape_of(dataset: Any, batching: bool) -> Shape:
         parts = indexed_parts(dataset)
         on_loop = tuple({id(leaf): leaf for part in parts for leaf in part.awaited}.values())
         entered = tuple(leaf for leaf in on_loop if hasattr(type(leaf), "__aenter__"))
-        return Shape(True, False, True, on_loop, entered, sharded=True)
+        return Shape(True, False, True, on_loop, entered, True, any(part.sync for part in parts))
     stream = is_stream(dataset)
     batched = batching and not stream and _has_real_getitems(dataset)
     leaves = list({id(leaf): leaf for leaf in leaves_of(dataset)}.values())

@@ -27,14 +27,13 @@ from aioloader._plan.orders import Units
 from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.executors import OnExecutor, Remote
 from aioloader._seeds import derive
-from aioloader._shape import indexed_parts
 from aioloader._sources.background import Background
 from aioloader._sources.fetch import FetchBlockStep, FetchStep, GatherStep
 from aioloader._sources.map_style import MapSource
 from aioloader._sources.reader import Settings, StreamReader
 from aioloader._sources.sharded import PartFetchStep, ShardSource, ShardStep
 from aioloader._sources.stream import ReadStep, StreamSource
-from aioloader._stages.chain import Function, Ordered, Stage
+from aioloader._stages.chain import Function, Ordered
 from aioloader._stages.flat_map import FlatMapStep, Flattener
 from aioloader._stages.map import AsyncMapStep, MapStep, RemoteMapStep
 
@@ -106,12 +105,8 @@ class Assembly:
 
     def _part_fetches(self) -> list[Step]:
         """A `Mix`'s map-style parts are fetched like a stage, after their places are known."""
-        spec = self._spec
-        parts = indexed_parts(spec.dataset) if spec.shape.sharded else []
-        kinds = {False: any(part.sync for part in parts), True: bool(spec.shape.awaited)}
-        stages = (Function("fetch", 0, Stage(len), awaits, False, "thread") for awaits in kinds)
-        queues = [self._queues.for_stages([stage]) for stage in stages if kinds[stage.awaits]]
-        return [PartFetchStep(queue, spec.options, self._key) for queue in queues]
+        queues = self._queues.for_parts() if self._spec.shape.sharded else []
+        return [PartFetchStep(queue, self._spec.options, self._key) for queue in queues]
 
     def _add_collating_segment(self) -> None:
         queue = self._queues.for_collate()
@@ -286,6 +281,8 @@ class Assembly:
                 "shuffle setting": catalog.shuffled,
             }
             check_agreement(gather(spec.sampling, facts))
+            if not opening.resumed:
+                spec.dataset.look_again()
             return ShardSource(opening.cursor, route, spec.options, wanted, self._block_size(0))
         if opening.units is None:
             return StreamSource(

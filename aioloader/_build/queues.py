@@ -47,10 +47,21 @@ class Queues:
             seconds = 0.0 if options.guarded else _CHUNK_SECONDS
             for number in range(readers or 1):
                 owner = number if own else None
-                queues.append(self._on_threads(("fetch", number), fixed, whole, seconds, owner, pacer, [isolation.of_dataset]))
-        if shape.awaited:
+                queues.append(self._on_threads(("fetch", number), fixed, whole, seconds, owner, pacer, [None if shape.sharded else isolation.of_dataset]))
+        if shape.awaited and not shape.sharded:
             fixed, owner = (1, 0) if shape.stream else (options.concurrency, None)
             queues.append(self._on_loop("fetch", fixed, whole, owner, pacer))
+        return queues
+
+    def for_parts(self) -> list[StageQueue]:
+        """For a `Mix`'s map-style parts: those that block, and those that await."""
+        shape, options, isolation, queues = self._spec.shape, self._options, self._isolation, []
+        if shape.indexed:
+            fixed, owner = (1, 0) if isolation.serial else (options.num_workers, None)
+            rest = _CHUNK_SECONDS, owner, None, [isolation.of_dataset]
+            queues.append(self._on_threads("parts", fixed, False, *rest))
+        if shape.awaited:
+            queues.append(self._on_loop("parts", options.concurrency, False, None, None))
         return queues
 
     def for_stages(self, group: Sequence[Function]) -> StageQueue:

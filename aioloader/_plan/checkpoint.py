@@ -151,7 +151,7 @@ def _encode_reader(mark: ReaderMark) -> Stored:
 
 def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
     def pieces(some: Sequence[Piece]) -> list[list[Any]]:
-        return [[p.round, p.file, p.number, p.offset, p.residue, p.modulus, p.stamp] for p in some]
+        return [[p.round, p.file, p.number, p.offset, _nested(list, p.splits), p.stamp] for p in some]
 
     parts = [
         {
@@ -173,8 +173,8 @@ def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
 def _decode_shards(fields: Stored) -> tuple[ShardProgress, list[Address]]:
     def pieces(some: list[list[Any]]) -> tuple[Piece, ...]:
         return tuple(
-            Piece(round=r, file=f, number=n, offset=at, residue=own, modulus=of, stamp=stamp)
-            for r, f, n, at, own, of, stamp in some
+            Piece(round=r, file=f, number=n, offset=at, splits=_nested(tuple, splits), stamp=stamp)
+            for r, f, n, at, splits, stamp in some
         )
 
     parts = tuple(

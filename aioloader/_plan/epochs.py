@@ -206,7 +206,7 @@ class Epochs:
             sampler_state=None,
             cursor=None,
             dataset_epoch=None if stale else self.dataset_epoch,
-            files=sampling.catalog.identity if sampling.catalog else None,
+            files=sampling.catalog.fingerprint() if sampling.catalog else None,
         )
         if cursor is None:
             return replace(

@@ -11,7 +11,7 @@ from aioloader._plan.sampling import Sampling
 def check_alike(saved: Checkpoint, sampling: Sampling, options: Options, length: int | None) -> None:
     """Raise unless `saved` is from a loader like this one, on whatever rank."""
     cursor, catalog = saved.cursor, sampling.catalog
-    if saved.files != (catalog.identity if catalog else None):
+    if saved.files != (catalog.fingerprint() if catalog else None):
         raise ValueError(
             "the state is from other data: a file has been added, removed, renamed or changed, or "
             "a Mix has other parts or weights. To start an epoch of the new data, use set_epoch() "

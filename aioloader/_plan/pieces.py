@@ -4,7 +4,7 @@ A dataset has one or more parts, and a part has numbered files of numbered recor
 address does not depend on the rank that reads it, so any rank can go on with any other's work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,20 +21,40 @@ class Catalog(NamedTuple):
     identity: int
     """A digest of the files' names and of the weights."""
     shuffled: bool
+    contents: Callable[[], int]
+    """Gives a digest of what else is known of the files. It may have to look at each."""
+
+    def fingerprint(self) -> int:
+        return derive(self.identity, self.contents())
 
 
 class Piece(NamedTuple):
-    """The records of a file from `number` on, of those that leave `residue` by `modulus`."""
+    """The records of a file from `number` on, or where ranks share it, one rank's."""
 
     round: int
     file: int
     number: int = 0
     offset: int = 0
     """Where record `number` begins, in a format that can start there."""
-    residue: int = 0
-    modulus: int = 1
+    splits: tuple[tuple[int, int, int], ...] = ()
+    """For each time that it was shared out: which share, of how many, from which number on."""
     stamp: int | None = None
     """Tells whether the file has changed, once some of it has been read."""
+
+    def turns(self) -> tuple[int, int]:
+        """Where records can only be counted off: the residue and modulus of its numbers."""
+        residue, modulus = 0, 1
+        for share, shares, _ in self.splits:
+            residue, modulus = residue + share * modulus, modulus * shares
+        return residue, modulus
+
+    def span(self, total: int) -> range:
+        """Where reading can begin at any of `total` numbers: its own, which lie together."""
+        start, end = 0, total
+        for share, shares, first in self.splits:
+            start = min(max(start, first), end)
+            start, end = (start + (end - start) * n // shares for n in (share, share + 1))
+        return range(max(start, self.number), end)
 
 
 class Address(NamedTuple):
@@ -50,7 +70,8 @@ class Address(NamedTuple):
     name: str = ""
 
     def __repr__(self) -> str:
-        return f"<record {self.number} of {self.name}>"
+        place = f"the record at offset {self.start}" if self.end else f"record {self.number}"
+        return f"<{place} of {self.name}>"
 
 
 class PartProgress(NamedTuple):
@@ -85,13 +106,13 @@ class ShardProgress(NamedTuple):
 
 
 def deal(pieces: Sequence[Piece], rank: int, world: int) -> tuple[Piece, ...]:
-    """Whole pieces in turn. Where there are too few, ranks take a piece's records in turn."""
+    """Whole pieces in turn. Where there are too few, ranks share a piece."""
     if not 0 < len(pieces) < world:
         return tuple(pieces[rank::world])
     turn, number = divmod(rank, len(pieces))
     piece, sharers = pieces[number], len(range(number, world, len(pieces)))
-    residue = piece.residue + turn * piece.modulus
-    return (piece._replace(residue=residue, modulus=piece.modulus * sharers),)
+    split = ((turn, sharers, piece.number),) if sharers > 1 else ()
+    return (piece._replace(splits=piece.splits + split),)
 
 
 def dealt_again(

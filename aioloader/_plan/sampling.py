@@ -66,7 +66,8 @@ class Sampling:
                         "a part of this Mix is already split by node, and shard= would split it "
                         "again; pass the whole part"
                     )
-                catalog = Catalog(dataset.file_counts, dataset.identity, loader._shuffles_files)
+                shuffled = loader._shuffles_files
+                catalog = Catalog(dataset.file_counts, dataset.identity, shuffled, dataset.contents)
                 share = None
             elif share is not None:
                 rank, world = 0, 1

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -43,11 +43,14 @@ class Background:
                 self._loop.call_soon_threadsafe(function, *args)
 
     def wait(self, future: Future[T]) -> T:
-        while not (self.stopped or future.done()):
-            futures.wait([future], _NAP)
+        self.wait_for_any([future])
+        return future.result()
+
+    def wait_for_any(self, some: Sequence[Future[Any]]) -> None:
+        while not (self.stopped or any(future.done() for future in some)):
+            futures.wait(some, _NAP, futures.FIRST_COMPLETED)
         if self.stopped:
             raise Stopped
-        return future.result()
 
     def stop(self) -> None:
         """It only signals, so a finaliser may call it."""

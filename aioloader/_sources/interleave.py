@@ -3,6 +3,7 @@
 The order depends on the progress alone, so reading can begin at any point of it.
 """
 
+import contextlib
 import heapq
 import itertools
 from collections import defaultdict, deque
@@ -14,7 +15,7 @@ import numpy as np
 from aioloader._plan.permutation import mix
 from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
 from aioloader._seeds import derive
-from aioloader._sources.parts import Broken, Changed, Part
+from aioloader._sources.parts import Broken, Changed, Part, Record
 
 Sample = tuple[int, Address, Any]
 """Its position, which keys its draws, where it is, and its value."""
@@ -41,6 +42,19 @@ class _Lane:
         piece, reading, self.number, self.offset = self._piece, self._reading, number + 1, end
         at = self._part, piece.round, piece.file, reading.stamp, number, start, end, reading.name
         return self._first + number, tuple.__new__(Address, at), value
+
+    def failure(self, error: Exception) -> Record:
+        return self.number, self.offset, self.offset, Broken(error, self._reading.is_at_fault(error))
+
+    def check(self) -> None:
+        if self._piece.stamp is None:
+            return
+        try:
+            self._reading.check()
+        except Changed:
+            raise
+        except Exception:
+            return  # reading it raises this again, in its place
 
     def rest(self) -> Piece:
         if self.number == self._piece.number:
@@ -76,6 +90,10 @@ class _PartReader:
         while len(self._lanes) < self._part.lanes and (lane := self._next_lane()):
             self._lanes.append(lane)
         self._open_ahead(self._part.ahead)
+
+    def check(self) -> None:
+        for lane in (*self._lanes, *self._upcoming):
+            lane.check()
 
     def _open_ahead(self, count: int) -> None:
         for piece in self._queue[self._begun + len(self._upcoming) : self._begun + count]:
@@ -124,7 +142,7 @@ class _PartReader:
             except Changed:
                 raise
             except Exception as error:
-                record, failed = (lane.number, lane.offset, lane.offset, Broken(error)), True
+                record, failed = lane.failure(error), True
             if record is None:
                 self._retire(place)
                 continue
@@ -176,6 +194,8 @@ class Interleaver:
         """`None` comes before a broken one, while that does not yet count as taken."""
         for reader in self._readers:
             reader.open()
+        for reader in self._readers:
+            reader.check()
         return self._readers[0].samples() if len(self._readers) == 1 else self._mixed()
 
     def _mixed(self) -> Iterator[Sample | None]:
@@ -211,8 +231,8 @@ def _read_again(
 ) -> Iterator[Sample]:
     while opened:
         lane, count = opened.popleft()
-        samples = [lane.take(*record) for record in lane.records]
-        lane.close()
+        with contextlib.closing(lane):
+            samples = [lane.take(*record) for record in lane.records]
         opened.extend(itertools.islice(more, 1))
         if len(samples) < count or any(type(sample[2]) is Broken for sample in samples):
             raise Changed(

@@ -18,6 +18,7 @@ from aioloader._plan.pieces import Address, Piece
 from aioloader._seeds import derive
 from aioloader._shape import awaits, by_batch_only
 from aioloader._sources.background import Background
+from aioloader._sources.refills import Refills
 
 Record = tuple[int, int, int, Any]
 """Its number, the offsets of its start and end where those help to find it, and its value."""
@@ -34,6 +35,7 @@ class Broken(NamedTuple):
     """In place of the value of a record that is bad in itself. The next may be good."""
 
     error: Exception
+    skippable: bool = True
 
 
 class Setting(NamedTuple):
@@ -63,6 +65,13 @@ class Reading(ABC):
     def records(self) -> Generator[Record, None, None]:
         """An exception ends the piece."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raise `Changed` now if the piece's stamp is outdated, where that is quick to tell."""
+
+    def is_at_fault(self, error: Exception) -> bool:
+        """Whether `records` raised because the data is bad, so that `on_error` may skip the rest."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Give up what was begun ahead."""
 
@@ -81,7 +90,7 @@ class Part(ABC):
 def selected(records: Iterable[Record], piece: Piece, only: Sequence[Address] | None) -> Iterator[Record]:
     """The wanted ones of `records`, which begin at or before the first of them."""
     if only is None:
-        first, residue, modulus = piece.number, piece.residue, piece.modulus
+        first, (residue, modulus) = piece.number, piece.turns()
         yield from (r for r in records if r[0] >= first and r[0] % modulus == residue)
         return
     numbers = {address.number for address in only}
@@ -90,7 +99,7 @@ def selected(records: Iterable[Record], piece: Piece, only: Sequence[Address] | 
 
 def numbered(begin: Callable[[], Iterable[Any]], context: RngContext) -> Iterator[Record]:
     """Make records of what users' code yields, with its draws sent to `context`."""
-    items = None
+    items, refills = None, Refills()
     for number in itertools.count():
         before = RNG_CONTEXT.set(context)
         try:
@@ -100,7 +109,7 @@ def numbered(begin: Callable[[], Iterable[Any]], context: RngContext) -> Iterato
             RNG_CONTEXT.reset(before)
         if item is _END:
             return
-        yield number, 0, 0, item
+        yield number, 0, 0, refills.keep(item) if refills.active else item
 
 
 class Fetch(NamedTuple):
@@ -142,8 +151,9 @@ class _OfDataset(Reading):
 class IndexReading(_OfDataset):
     def records(self) -> Generator[Record, None, None]:
         dataset, setting, piece = self._dataset, self._setting, self._piece
-        first = piece.number + (piece.residue - piece.number) % piece.modulus
-        numbers: Sequence[int] = range(first, len(dataset), piece.modulus)
+        residue, modulus = piece.turns()
+        first = piece.number + (residue - piece.number) % modulus
+        numbers: Sequence[int] = range(first, len(dataset), modulus)
         if self._only is not None:
             numbers = [address.number for address in self._only]
         order = Permutation(len(dataset), setting.seed, 0, piece.round)
@@ -163,7 +173,7 @@ class StreamReading(_OfDataset):
     def records(self) -> Generator[Record, None, None]:
         piece = self._piece
         expected = piece.stamp
-        if expected is None and piece.modulus > 1:
+        if expected is None and piece.splits:
             with contextlib.closing(self._items()) as items:
                 expected = next((digest(record[3]) for record in items), None)
         with contextlib.closing(self._items()) as items:

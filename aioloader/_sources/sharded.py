@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from aioloader._engine.protocols import Item, Notice, Restored, Signal, Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Action, Block, Fault, Job, Outcome, Read, Route
+from aioloader._isolation.private import detached
 from aioloader._isolation.rng_context import RngContext
 from aioloader._options import Options
 from aioloader._plan.cursor import Cursor, SourceProgress
@@ -42,7 +43,7 @@ class Reached(NamedTuple):
     progress: ShardProgress
     ended: bool = False
     round_size: int | None = None
-    broken: tuple[Address, Exception] | None = None
+    broken: tuple[Address, Broken] | None = None
     """Such a block has no samples, so no checkpoint can fall between them and the failure."""
 
 
@@ -131,7 +132,7 @@ class ShardStep(Step):
         ended, broken = True, None
         for sample in self._samples:
             if sample is not None and type(sample[2]) is Broken:
-                broken = sample[1], sample[2].error
+                broken = sample[1], sample[2]
             elif sample is not None:
                 samples.append(sample)
             if broken or len(samples) == count or (sample is None and samples):
@@ -151,7 +152,9 @@ class PartFetchStep(Step):
     fetches = True
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        fetch = functools.partial(_fetched, worker.state.dataset.leaves)
+        state = worker.state
+        read = state.watched(state.isolation.of_dataset, _item)
+        fetch = functools.partial(_fetched, read, state.dataset)
         context = RngContext(self._key, 0, self._routed)
         return run_each(job, worker, fetch, job.block.values, context, False)
 
@@ -160,8 +163,13 @@ class PartFetchStep(Step):
         return await_each(job, fetch, job.block.values, self._key, self._routed)
 
 
-def _fetched(parts: Sequence[Any], value: Any) -> Any:
-    return value.of(parts[value.part]) if type(value) is Fetch and not value.awaited else value
+def _fetched(read: Callable[[Any, Fetch], Any], mix: Sharded, value: Any) -> Any:
+    return read(mix.leaves[value.part], value) if type(value) is Fetch and not value.awaited else value
+
+
+def _item(part: Any, fetch: Fetch) -> Any:
+    item = fetch.of(part)
+    return detached(item) if type(part) in (list, tuple) else item
 
 
 async def _awaited(parts: Sequence[Any], value: Any) -> Any:
@@ -207,7 +215,7 @@ class ShardSource:
             trail = None if wanted else Start(progress, origins, slot + 1)
             yield slot, Item(None, origin, origin, origin, 0.0, trail)
         if block.mark.broken is not None:
-            address, error = block.mark.broken
-            skips = self._options.on_error != "raise" and self._options.catches(error)
+            address, (error, skippable) = block.mark.broken
+            skips = skippable and self._options.on_error != "raise" and self._options.catches(error)
             fault = Fault(error, Action.DROP if skips else Action.RAISE, "fetch", [address])
             yield -1, Notice([fault], Start(progress, (), 0))

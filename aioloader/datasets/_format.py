@@ -1,0 +1,126 @@
+"""What the readers of all file formats have in common."""
+
+import gzip
+import io
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from aioloader._isolation.rng_context import RngContext
+from aioloader._plan.pieces import Address, Piece
+from aioloader._sources.parts import Record, numbered, selected
+from aioloader.datasets._contents import Contents
+from aioloader.datasets._downloads import Fetch, Plan
+
+LARGEST_RECORD = 512 << 20
+
+_BUFFER_BYTES = 1 << 18
+
+
+class Misread(ValueError):
+    """The file is sound and the arguments do not fit it, so `on_error` does not skip it."""
+
+
+class Wanted(NamedTuple):
+    """Which records of which file."""
+
+    name: str
+    piece: Piece
+    only: Sequence[Address] | None
+    """In order. Without it, all that is left of the piece."""
+
+
+class Format(ABC):
+    """Reads one piece, once."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._name, self._piece, self._only = wanted
+
+    async def plan(self, size: int, fetch: Fetch) -> Plan:
+        """Say what to download. It runs on another thread, before `records`."""
+        return Plan([[(0, size)]])
+
+    @abstractmethod
+    def records(self, contents: Contents) -> Iterator[Record]: ...
+
+    def _corrupt(self, place: str, cause: object) -> ValueError:
+        return ValueError(f"{self._name} is truncated or corrupt at {place}: {cause}")
+
+    def _too_large(self, place: str) -> ValueError:
+        return ValueError(
+            f"{self._name} has a record at {place} that is larger than the limit of "
+            f"{LARGEST_RECORD >> 20} MiB. Split it, or read the file with read="
+        )
+
+
+class Sequential(Format):
+    """Records that follow each other, and can be found again by their offsets."""
+
+    def __init__(self, wanted: Wanted, compression: str | None) -> None:
+        super().__init__(wanted)
+        self._compression = compression
+
+    async def plan(self, size: int, fetch: Fetch) -> Plan:
+        if self._compression:
+            return Plan([[(0, size)]])
+        if self._only is None:
+            return Plan([[(self._piece.offset, size)]])
+        return Plan([[(address.start, address.end) for address in self._only]])
+
+    @abstractmethod
+    def _scan(self, file: Any, number: int, offset: int, end: int | None) -> Iterator[Record]:
+        """From record `number`, where `file` stands, up to `end` or the file's own."""
+
+    def records(self, contents: Contents) -> Iterator[Record]:
+        piece, only = self._piece, self._only
+        places: list[tuple[int, int, int | None]] = [(piece.number, piece.offset, None)]
+        if only is not None:
+            places = [(address.number, address.start, address.end) for address in only]
+        unpacked = self._unpacked(contents) if self._compression else None
+        for number, start, end in places:
+            if unpacked is not None:
+                self._read(unpacked.seek, start, at=0)
+            yield from self._scan(unpacked or contents.stream(start, end), number, start, end)
+
+    def _unpacked(self, contents: Contents) -> Any:
+        if not contents.size:
+            raise self._corrupt("offset 0", "it has no bytes")
+        return io.BufferedReader(decompressor(self._compression)(contents.stream()), _BUFFER_BYTES)
+
+    def _read(self, method: Any, size: int, at: int) -> Any:
+        try:
+            return method(size)
+        except Exception as error:
+            raise self._corrupt(self._place(at), error) from None
+
+    def _place(self, offset: int) -> str:
+        return f"offset {offset}" + " of the decompressed data" * bool(self._compression)
+
+
+def decompressor(compression: str | None) -> Any:
+    if compression == "gz":
+        return gzip.open
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.open
+
+
+class Custom(Format):
+    """Whatever `read=` yields. Only reading from the start can find an item again."""
+
+    def __init__(self, wanted: Wanted, read: Any, context: RngContext) -> None:
+        super().__init__(wanted)
+        self._function, self._context = read, context
+
+    def records(self, contents: Contents) -> Iterator[Record]:
+        file = contents.stream()
+        items = numbered(lambda: self._function(file), self._context)
+        try:
+            yield from selected(items, self._piece, self._only)
+        except Exception as error:
+            offset = "" if file.closed else f", at offset {file.tell()}"
+            error.add_note(f"aioloader: read= was reading {self._name}{offset}")
+            raise

@@ -1,0 +1,228 @@
+"""Turns paths, URLs, globs and brace ranges into a list of files, without reading any."""
+
+import contextlib
+import fnmatch
+import functools
+import glob
+import itertools
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+from urllib.request import url2pathname
+
+from braceexpand import UnbalancedBracesError, braceexpand
+from obstore.store import ObjectStore
+
+from aioloader._seeds import derive
+from aioloader.datasets._files import File, LocalFile, file_in
+from aioloader.datasets._listing import Listing, listing
+from aioloader.datasets._messages import name_of, without_credentials
+from aioloader.datasets._stores import check_path, holds_options, open_url
+
+MOST_FILES = 2_000_000
+
+_WILDCARD = re.compile(r"[*?\[]")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
+
+
+class Entry(NamedTuple):
+    store: ObjectStore | None
+    root: str
+    """The store's URL, if it was made from one."""
+    key: str
+    """Without a store, an absolute path."""
+    tag: str | None = None
+    """The ETag, if a listing gave it."""
+
+    def file(self) -> File:
+        if self.store is None:
+            return LocalFile(self.key)
+        return file_in(self.store, self.key, self.root and self.root + self.key)
+
+
+class Catalog:
+    """The files of a `Shards`. Columns of plain values, so that nothing walks through them."""
+
+    def __init__(self, source: Any, store: ObjectStore | None) -> None:
+        if not isinstance(store, ObjectStore | None):
+            raise TypeError(f"store must be an obstore store, not {type(store).__name__}")
+        if isinstance(source, ObjectStore):
+            raise TypeError("name the files first, as in Shards('*.tar', store=store)")
+        many = isinstance(source, Iterable) and not isinstance(source, str | bytes)
+        if isinstance(source, set | frozenset):
+            raise TypeError("a set has another order in each process; pass sorted(source)")
+        finder, entries = _Finder(store), list[Entry]()
+        for pattern in source if many else [source]:
+            if not isinstance(pattern, str | os.PathLike):
+                raise TypeError(f"source must be a path, a URL or a list of those, not {pattern!r}")
+            entries += finder.entries(os.fspath(pattern))
+            _check_count(len(entries))
+        if not entries:
+            raise ValueError("source is an empty list; name at least one file")
+        self._stores, self._roots, self.keys, self._tags = zip(*entries, strict=True)
+        _check_distinct(self._roots, self.keys)
+        # Without the folder that they share, so that the data may move.
+        skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])
+        self.identity = derive(ascii([key[skipped:].lstrip("/") for key in self.keys]))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, number: int) -> Entry:
+        return Entry(self._stores[number], self._roots[number], self.keys[number], self._tags[number])
+
+    def contents(self) -> int:
+        """A digest of what is known without a request: sizes on disk, and listed ETags."""
+        return derive(
+            ascii(
+                [
+                    _size(key) if store is None else tag
+                    for store, key, tag in zip(self._stores, self.keys, self._tags, strict=True)
+                ]
+            )
+        )
+
+
+def _size(path: str) -> int | None:
+    with contextlib.suppress(OSError):  # reading it will say why
+        return os.path.getsize(path)
+    return None
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_FILES:
+        raise ValueError(f"source names more than {MOST_FILES:,} files, which is the limit")
+
+
+def _check_distinct(roots: Sequence[str], keys: Sequence[str]) -> None:
+    if len(set(keys)) == len(keys):
+        return
+    ((root, key), times), *_ = Counter(zip(roots, keys, strict=True)).most_common(1)
+    if times > 1:
+        raise ValueError(
+            f"source names {root}{key} {times} times, so its samples would repeat. Name it once; "
+            "to draw from some files more often, use Mix(datasets, weights=)"
+        )
+
+
+class _Finder:
+    def __init__(self, store: ObjectStore | None) -> None:
+        self._store = store
+        self._open = functools.cache(open_url)
+        self._listings: dict[tuple[int, str, bool], Listing] = {}
+
+    def entries(self, pattern: str) -> Iterator[Entry]:
+        scheme, is_url, _ = pattern.partition("://")
+        if self._store is not None:
+            if is_url:
+                raise ValueError(
+                    f"with store=, names are relative to the store; {without_credentials(pattern)} "
+                    "is a URL"
+                )
+            for name in _expanded(pattern.removeprefix("./")):
+                yield from self._in_store(self._store, "", name)
+        elif not is_url:
+            check_path(pattern)
+            yield from _on_disk(pattern)
+        elif scheme == "file":
+            yield from _on_disk(url2pathname(pattern.removeprefix("file://")))
+        elif scheme in ("http", "https"):
+            yield from map(self._on_server, _expanded(pattern))
+        else:
+            if re.search(r"\?.*=|://[^/]*:.*@", pattern):
+                raise holds_options(scheme)
+            for url in _expanded(pattern):
+                bucket, _, name = url.partition("://")[2].partition("/")
+                root = f"{scheme}://{bucket}/"
+                yield from self._in_store(self._open(root), root, name)
+
+    def _on_server(self, url: str) -> Entry:
+        parts = urlsplit(url)
+        if "*" in parts.path:
+            raise ValueError("a web server cannot be listed; use a range such as {000..127} for *")
+        store = self._open(parts._replace(path="/", fragment="").geturl())
+        root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/"
+        return Entry(store, root, unquote(parts.path[1:]))
+
+    def _in_store(self, store: ObjectStore, root: str, name: str) -> list[Entry]:
+        if not name or name.endswith("/"):
+            raise _is_folder(root + name)
+        if (wildcard := _WILDCARD.search(name)) is None:
+            return [Entry(store, root, name)]
+        folder = name[: name.rfind("/", 0, wildcard.start()) + 1]
+        steps = name[len(folder) :].split("/")
+        deep = len(steps) > 1 or steps == ["**"]
+        if (place := (id(store), folder, deep)) not in self._listings:
+            self._listings[place] = listing(store, folder, deep=deep)
+        objects = self._listings[place].objects
+        keys = [key for key in objects if _matches(steps, key[len(folder) :].split("/"))]
+        if not (keys := [name] if name in objects else sorted(keys)):
+            where = f"{root}{name}" if root else f"{name} in {name_of(store)}"
+            raise _no_match(where, [key[len(folder) :] for key in objects])
+        return [Entry(store, root, key, objects[key][1]) for key in keys]
+
+
+def _expanded(pattern: str) -> list[str]:
+    if "{" not in pattern:
+        return [pattern]
+    ranges = _RANGE.findall(pattern)
+    _check_count(math.prod(abs(int(b) - int(a)) // max(int(by or 1), 1) for a, b, by in ranges))
+    try:
+        names = list(itertools.islice(braceexpand(pattern, escape=False), MOST_FILES + 1))
+    except UnbalancedBracesError:
+        raise ValueError(
+            f"{without_credentials(pattern)} has a brace with no partner; write a range as "
+            "{000..127}"
+        ) from None
+    _check_count(len(names))
+    return names
+
+
+def _matches(steps: Sequence[str], parts: Sequence[str]) -> bool:
+    """As `glob` does: `**` is any number of folders, and wildcards pass over hidden names."""
+    if not (steps and parts):
+        return not (steps or parts)
+    hidden = parts[0].startswith(".") and not steps[0].startswith(".")
+    if steps[0] == "**":
+        deeper = not hidden and (len(steps) == len(parts) == 1 or _matches(steps, parts[1:]))
+        return deeper or _matches(steps[1:], parts)
+    return not hidden and fnmatch.fnmatchcase(parts[0], steps[0]) and _matches(steps[1:], parts[1:])
+
+
+def _on_disk(pattern: str) -> Iterator[Entry]:
+    """The part of the path that exists is taken as it is, whatever characters it has."""
+    path = Path(pattern).expanduser().absolute()
+    root = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if root == path:
+        if path.is_dir():
+            raise _is_folder(os.path.join(pattern, ""))
+        yield Entry(None, "", str(path))
+        return
+    names, folder = _expanded(str(path.relative_to(root))), os.path.join(root, "")
+    for name in names:
+        if _WILDCARD.search(name):
+            found = sorted(folder + each for each in glob.iglob(name, root_dir=root, recursive=True))
+            found = [each for each in found if not os.path.isdir(each)]
+        else:  # of a long range, only the ends are looked for
+            absent = name in (names[0], names[-1]) and not os.path.exists(folder + name)
+            found = [] if absent else [folder + name]
+        if not found:
+            raise _no_match(folder + name, os.listdir(root) if root.is_dir() else [])
+        yield from (Entry(None, "", each) for each in found)
+
+
+def _is_folder(name: str) -> IsADirectoryError:
+    return IsADirectoryError(
+        f"{name or 'the source'} is a folder; say which of its files to read, as in {name}*.tar"
+    )
+
+
+def _no_match(pattern: str, beside: list[str]) -> FileNotFoundError:
+    others = ", ".join(sorted(beside)[:3])
+    hint = f"the nearest folder has names such as {others}" if others else "nothing is there"
+    return FileNotFoundError(f"no file matches {pattern}; {hint}")

@@ -1,0 +1,192 @@
+"""`Shards`: tar, Parquet, JSONL or any other files, read as they are."""
+
+import importlib.util
+import inspect
+import os
+import re
+import string
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from obstore.store import ObjectStore
+
+from aioloader._plan.pieces import Address, Piece
+from aioloader._shape import Sharded
+from aioloader._sources.parts import Part, Reading, Record, Setting
+from aioloader._sources.sharded import iterate
+from aioloader.datasets._cache import Cache
+from aioloader.datasets._contents import Contents, OnDisk, check_stamp
+from aioloader.datasets._downloads import Downloader
+from aioloader.datasets._files import LocalFile
+from aioloader.datasets._format import Custom, Format, Misread, Wanted
+from aioloader.datasets._jsonl import JsonLines
+from aioloader.datasets._patterns import Catalog
+from aioloader.datasets._tar import Tar
+
+_SUFFIX = re.compile(r"\.(?:(tar|jsonl)(?:\.(gz|zst))?|tgz|parquet)$")
+_LONGEST_SUFFIX = len(".jsonl.zst")
+_SHUFFLED_LANES = 8
+"""Stored checkpoints and seeded orders depend on it."""
+_FILES_AHEAD = 24
+
+_Name = str | os.PathLike[str]
+
+
+class Shards(Sharded):
+    """Streams tar, Parquet or JSONL files from a disk or a bucket, with no conversion or index.
+
+    A loader with `shard=` gives each rank its own files, and resumes them at any world size.
+
+    Args:
+        source: A path or URL, a glob, a brace range such as `"train-{000..127}.tar"`, or a list of
+            those.
+        store: An obstore store that the names are relative to.
+        read: A generator function that is given each file, open in binary mode, and yields its
+            samples. Without it, a file's suffix says how to read it.
+        columns: The Parquet columns to download. By default, all.
+        cache: A local folder that keeps what is downloaded. Processes may share it.
+        cache_bytes: The most that the cache may hold. By default it grows until the disk is full.
+    """
+
+    def __init__(
+        self,
+        source: _Name | Iterable[_Name],
+        *,
+        store: ObjectStore | None = None,
+        read: Callable[[IO[bytes]], Iterable[Any]] | None = None,
+        columns: Iterable[str] | None = None,
+        cache: _Name | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        self._read, self._columns = _checked_read(read), _checked_columns(columns)
+        if read is not None and columns is not None:
+            raise ValueError("columns= is for Parquet files, and read= replaces their reader")
+        self._catalog = Catalog(source, store)
+        if read is None:
+            _check_suffixes(self._catalog.keys, self._columns)
+        self._cache = Cache.of(cache, cache_bytes)
+        self._contents: int | None = None
+
+    @property
+    def file_counts(self) -> tuple[int, ...]:
+        return (len(self._catalog),)
+
+    @property
+    def identity(self) -> int:
+        return self._catalog.identity
+
+    def contents(self) -> int:
+        if (contents := self._contents) is None:
+            contents = self._contents = self._catalog.contents()
+        return contents
+
+    def look_again(self) -> None:
+        self._contents = None
+
+    def open_part(self, setting: Setting) -> Part:
+        return _Files(self._catalog, self._cache, setting, self._format)
+
+    def _format(self, wanted: Wanted, key: str, setting: Setting) -> Format:
+        if self._read is not None:
+            return Custom(wanted, self._read, setting.draws(wanted.piece))
+        kind, compression = _kind_of(key)
+        if kind == "parquet":
+            from aioloader.datasets._parquet import Parquet  # needs an optional package
+
+            return Parquet(wanted, self._columns)
+        return (Tar if kind == "tar" else JsonLines)(wanted, compression)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iterate(self)
+
+    def __repr__(self) -> str:
+        first = self._catalog[0]
+        return f"<Shards: {len(self._catalog)} from {first.root}{first.key}>"
+
+
+class _Files(Part):
+    ahead = _FILES_AHEAD
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        cache: Cache | None,
+        setting: Setting,
+        format_of: Callable[[Wanted, str, Setting], Format],
+    ) -> None:
+        self._catalog, self._setting, self._format_of = catalog, setting, format_of
+        self.lanes = _SHUFFLED_LANES if setting.shuffled else 1
+        self._downloader = Downloader(setting.background, cache, self.lanes, setting.most_bytes)
+
+    def open(self, piece: Piece, only: Sequence[Address] | None) -> Reading:
+        entry = self._catalog[piece.file]
+        file = entry.file()
+        reader = self._format_of(Wanted(file.name, piece, only), entry.key, self._setting)
+        if isinstance(file, LocalFile) and self._downloader.cache is None:
+            return _File(file.name, piece, reader, OnDisk(file, self._setting.background))
+        return _File(file.name, piece, reader, self._downloader.begin(file, reader.plan))
+
+
+class _File(Reading):
+    def __init__(self, name: str, piece: Piece, reader: Format, contents: Contents) -> None:
+        self.name, self._saved, self._reader, self._contents = name, piece.stamp, reader, contents
+
+    def check(self) -> None:
+        self.stamp = self._contents.open()
+        check_stamp(self.name, self._saved, self.stamp)
+
+    def records(self) -> Generator[Record, None, None]:
+        self.check()
+        try:
+            yield from self._reader.records(self._contents)
+        except Exception:
+            if self._contents.failure is None:
+                raise
+        # Whatever a reader made of the store's failure, even an early end, this is the cause.
+        if self._contents.failure is not None:
+            raise self._contents.failure
+
+    def is_at_fault(self, error: Exception) -> bool:
+        return self._contents.failure is None and not isinstance(error, Misread)
+
+    def close(self) -> None:
+        self._contents.close()
+
+
+def _kind_of(key: str) -> tuple[str, str | None]:
+    if (suffix := _SUFFIX.search(key[-_LONGEST_SUFFIX:].lower())) is None:
+        raise ValueError(
+            f"cannot tell how to read {key}: Shards knows .tar, .tgz, .parquet and .jsonl, and "
+            ".gz or .zst after .tar and .jsonl. Narrow the pattern, or give read= a generator "
+            "function that takes the open file"
+        )
+    return ("tar", "gz") if suffix[0] == ".tgz" else (suffix[1] or "parquet", suffix[2])
+
+
+def _check_suffixes(keys: Sequence[str], columns: Sequence[str] | None) -> None:
+    for key in {key[-_LONGEST_SUFFIX:].lstrip(string.digits): key for key in keys}.values():
+        kind, _ = _kind_of(key)
+        if kind != "parquet" and columns is not None:
+            raise ValueError(f"columns= is for Parquet files, and {key} is not one")
+        if kind == "parquet" and importlib.util.find_spec("pyarrow") is None:
+            raise ModuleNotFoundError(
+                "Parquet files need pyarrow; install aioloader with its [parquet] extra",
+                name="pyarrow",
+            )
+
+
+def _checked_read(read: Any) -> Any:
+    if read is not None and not callable(read):
+        raise TypeError(f"read must be a generator function of an open file, not {read!r}")
+    if inspect.isasyncgenfunction(read) or inspect.iscoroutinefunction(read):
+        raise TypeError("read must be a plain generator function; put async work in transform=")
+    return read
+
+
+def _checked_columns(columns: Any) -> list[str] | None:
+    if columns is None:
+        return None
+    names = list(columns) if isinstance(columns, Iterable) else []
+    if isinstance(columns, str) or not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of names such as ['text'], not {columns!r}")
+    return list(dict.fromkeys(names))

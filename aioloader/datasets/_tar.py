@@ -1,0 +1,132 @@
+"""Tar files in WebDataset's layout: neighbours whose names agree up to the first dot are a sample."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+from aioloader._sources.parts import Broken, Record
+from aioloader.datasets._format import LARGEST_RECORD, Sequential
+
+_BLOCK = tarfile.BLOCKSIZE
+_LONGEST_HEADER = 1 << 24
+_MOST_PADDING = 1 << 17
+"""More zeros than any writer adds. A download that broke off can leave them."""
+_REMEMBERED_KEYS = 1 << 14
+_METADATA = re.compile("__[^/]*__($|/)")
+
+
+class _Headers:
+    """The file as `tarfile` sees it. A damaged header may claim any size for a long name."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.tell = file, file.tell
+
+    def read(self, size: int) -> Any:
+        if not 0 <= size <= _LONGEST_HEADER:
+            raise tarfile.HeaderError(f"a header claims {size:,} bytes")
+        return self._file.read(size)
+
+
+class Tar(Sequential):
+    def _scan(self, file: Any, number: int, offset: int, end: int | None) -> Iterator[Record]:
+        residue, modulus = self._piece.turns()
+        key, start, size = None, offset, 0
+        sample: dict[str, Any] = {}
+        broken: Broken | None = None
+        seen: dict[str, str] = {}
+        for at, member in self._members(file, offset, end):
+            named = ("", "") if member is None else _key_and_field(member)
+            if named is None:
+                continue
+            if named[0] != key:
+                if key is not None:
+                    if number % modulus == residue:
+                        yield number, start, at, broken or sample
+                    number, start = number + 1, at
+                if member is None:
+                    return
+                key, broken, size = named[0], None, 0
+                sample = {"__key__": key}
+                self._check_together(seen, *named, at)
+            assert member is not None
+            size += member.size
+            if size > LARGEST_RECORD:
+                raise self._too_large(self._place(start))
+            if problem := _problem(member, named[1] in sample):
+                place = f"{member.name!r}, at {self._place(at)} of {self._name}"
+                broken = broken or Broken(ValueError(f"{place}, {problem}"))
+                continue
+            sample[named[1]] = data = self._read(file.read, member.size, at)
+            if len(data) < member.size:
+                raise self._corrupt(self._place(at), f"it ends within {member.name!r}")
+
+    def _members(
+        self, file: Any, offset: int, end: int | None
+    ) -> Iterator[tuple[int, tarfile.TarInfo | None]]:
+        """Each header's offset and member, with `file` at its data. Last, the end and `None`.
+
+        `TarFile.next` would take a damaged or missing header for the end.
+        """
+        archive: Any = tarfile.TarFile(fileobj=io.BytesIO(bytes(_BLOCK)), encoding="utf-8")
+        archive.fileobj = _Headers(file)
+        while end is None or offset < end:
+            try:
+                file.seek(offset)
+                member = tarfile.TarInfo.fromtarfile(archive)
+                if member.size < 0 or archive.offset <= offset:
+                    raise tarfile.HeaderError("a member has a negative size")
+            except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+                self._check_end(file, offset)
+                break
+            except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
+                raise self._corrupt(self._place(offset), "the archive has no end mark") from None
+            except Exception as error:
+                hint = "; if it is compressed, its name must say so" * (not offset)
+                raise self._corrupt(self._place(offset), f"{error}{hint}") from None
+            if member.size > LARGEST_RECORD:
+                raise self._too_large(self._place(offset))
+            yield offset, member
+            offset = archive.offset
+        yield offset, None
+
+    def _check_end(self, file: Any, offset: int) -> None:
+        rest = self._read(file.read, _MOST_PADDING + 1, offset)
+        if rest.count(0) < len(rest):
+            raise self._corrupt(
+                self._place(offset),
+                "data follows the end mark. To join archives, use tar --concatenate and not cat",
+            )
+        if len(rest) > _MOST_PADDING:
+            raise self._corrupt(self._place(offset), "there is a long run of zeros")
+
+    def _check_together(self, seen: dict[str, str], key: str, field: str, at: int) -> None:
+        if seen.get(key, field) != field:
+            raise ValueError(
+                f"in {self._name}, the files of the sample {key!r} are not next to each other "
+                f"(see {self._place(at)}). Make the archive again with tar --sort=name"
+            )
+        if len(seen) < _REMEMBERED_KEYS:
+            seen[key] = field
+
+
+def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str] | None:
+    """`None` for folders, hidden files, names with no extension and WebDataset's own metadata."""
+    name = member.name
+    while name.startswith("./"):
+        name = name[2:]
+    folder, slash, base = name.rpartition("/")
+    stem, dot, field = base.partition(".")
+    if member.isdir() or not (stem and dot) or _METADATA.match(name):
+        return None
+    return folder + slash + stem, field.lower()
+
+
+def _problem(member: tarfile.TarInfo, repeats: bool) -> str | None:
+    if member.issparse() or not member.isreg():
+        return (
+            "is a link or a sparse file. Make the archive with --dereference and "
+            "--hard-dereference, and without --sparse"
+        )
+    return "comes twice in its sample" if repeats else None
