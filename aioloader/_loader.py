@@ -402,15 +402,16 @@ class AioLoader(DataLoader[T_co]):
         For `Shards` and `Mix` it may be a list of all ranks' states, from any world size.
         """
         spec = self._spec_for_state()
-        sampling, awaited, stay = spec.sampling, bool(spec.shape.awaited), False
+        sampling, awaited = spec.sampling, bool(spec.shape.awaited)
         if spec.shape.sharded:
             spec.dataset.look_again()
         if isinstance(state_dict, list | tuple) and spec.shape.sharded:
             saved = shared_out([checkpoint.decode(state) for state in state_dict], spec)
-            stay = sampling.split and not sampling.endless  # other ranks may have more to read
         else:
             saved = checkpoint.decode(state_dict)
         saved = fitted(saved, sampling, spec.options, self._length(spec), awaited)
+        # Where this rank has read all its files, others may have more to read.
+        stay = spec.shape.sharded and sampling.split and not sampling.endless
         self._epochs.load(saved, spec.subject, stay)
         self._newest = None
         if self._resources is not None and own_state.is_stateful(self.dataset):

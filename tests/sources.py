@@ -1,13 +1,21 @@
 """Every kind of source, as strangers write them. A sample is a number, or a list that starts so."""
 
 import asyncio
+import atexit
 import collections
+import functools
+import gzip
 import random
+import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.utils import data
 
+from aioloader import Mix
+from aioloader.datasets import Shards
 from tests.support import AsyncBatched, AsyncNumbers, AsyncStream, Batched, Numbers, Stream
 
 N = 11
@@ -221,6 +229,28 @@ def pipe():
     return data.datapipes.iter.IterableWrapper(range(N)).shuffle().sharding_filter().map(draw)
 
 
+@functools.cache
+def shard_folder():
+    """The numbers below N in files of unequal size, one of them empty, and all in one file."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    files = {"0": range(2), "1": range(2, 7), "2": (), "3": range(7, 8), "4": range(8, N)}
+    for name, numbers in (files | {"all": range(N)}).items():
+        lines = b"".join(b"%d\n" % number for number in numbers)
+        (folder / f"{name}.jsonl").write_bytes(lines)
+        (folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines))
+    return folder
+
+
+def shards(pattern="?.jsonl", **options):
+    return Shards(shard_folder() / pattern, **options)
+
+
+def drawn_lines(file):
+    for line in file:
+        yield draw(int(line))
+
+
 MAP_STYLE = {
     "list": lambda: {"dataset": list(range(N)), "shuffle": True},
     "blocking": lambda: {"dataset": Numbers(N, draw)},
@@ -258,3 +288,19 @@ MANY_READERS = {
     "data pipe": lambda: {"dataset": pipe()},
 }
 """These take a share by their worker info."""
+SHARDED = {
+    "shards": lambda: {"dataset": shards()},
+    "shuffled shards": lambda: {"dataset": shards(), "shuffle": True},
+    "compressed shards": lambda: {"dataset": shards("?.jsonl.gz"), "shuffle": True},
+    "one shard": lambda: {"dataset": shards("all.jsonl")},
+    "shards with read=": lambda: {"dataset": shards(read=drawn_lines), "shuffle": True},
+    "mix of shards": lambda: {
+        "dataset": Mix([shards(), shards("all.jsonl.gz")], [2, 1]),
+        "shuffle": True,
+    },
+    "mix of map-style": lambda: {
+        "dataset": Mix([Numbers(N, draw), AsyncNumbers(N, draw), list(range(5))], [2, 2, 1]),
+        "shuffle": True,
+    },
+    "mix of streams": lambda: {"dataset": Mix([Stream(N, draw), AsyncStream(6, draw), shards()])},
+}

@@ -7,8 +7,11 @@ import random
 import socket
 import struct
 import threading
+import time
 from collections import Counter
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import aiohttp
 
@@ -49,9 +52,10 @@ class Store(ThreadingHTTPServer):
     """`fault(index, attempt)` returns None, "reset", "truncate", "503" or "hang"."""
 
     request_queue_size = 1024
+    handler = _Handler
 
     def __init__(self, fault=lambda index, attempt: None, content=body):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(("127.0.0.1", 0), self.handler)
         self.fault, self.content, self.lock = fault, content, threading.Lock()
         self.requests, self.faults, self.open = Counter(), Counter(), []
         self.ended = threading.Semaphore(0)
@@ -82,6 +86,65 @@ class Store(ThreadingHTTPServer):
         for _ in self.open:
             self.ended.acquire()
         self.server_close()
+
+
+class _FileHandler(_Handler):
+    def do_GET(self):
+        store, name = self.server, unquote(self.path[1:])
+        if not (path := store.folder / name).is_file():
+            return self.send_error(404)
+        status, asked = path.stat(), self.headers["Range"]
+        first, last = map(int, asked[6:].split("-")) if asked else (0, status.st_size - 1)
+        if asked and first >= status.st_size:
+            return self.send_error(416)
+        size, fault = min(last + 1, status.st_size) - first, None
+        if self.command == "GET":
+            with store.lock:
+                store.requests[name] += 1
+                fault = store.fault(name, store.requests[name])
+                store.faults[fault] += 1
+                store.ranges.append((name, first, size))
+        time.sleep(store.latency())
+        if fault == "hang":
+            self.rfile.read(1)
+        if fault in ("hang", "reset"):
+            self.close_connection = True
+            return
+        if fault in ("403", "503"):
+            return self.send_error(int(fault))
+        self.send_response(206 if asked else 200)
+        self.send_header("Content-Length", str(size))
+        self.send_header("Content-Range", f"bytes {first}-{first + size - 1}/{status.st_size}")
+        self.send_header("ETag", f'"{status.st_mtime_ns}-{status.st_size}"')
+        self.send_header("Last-Modified", formatdate(status.st_mtime, usegmt=True))
+        self.end_headers()
+        self.close_connection = fault == "truncate"
+        if self.command == "GET" and size:
+            with path.open("rb") as file:
+                self.connection.sendfile(
+                    file, first, -(-size // 2) if fault == "truncate" else size
+                )
+
+    do_HEAD = do_GET
+
+
+class FileStore(Store):
+    """Serves a folder by ranges. `fault(name, attempt)` may also return "403"."""
+
+    handler = _FileHandler
+
+    def __init__(self, folder, fault=lambda name, attempt: None, latency=lambda: 0):
+        super().__init__(fault)
+        self.folder, self.latency = folder, latency
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.ranges = []
+        """The name, offset and size of each download."""
+
+    def downloaded(self):
+        """The bytes asked for since the last call."""
+        with self.lock:
+            ranges, self.ranges = self.ranges, []
+        return sum(size for _, _, size in ranges)
 
 
 class BlockingHttpDataset:

@@ -115,7 +115,9 @@ class Assembly:
 
     def _make_collating(self, queue: StageQueue) -> collate.CollateStep:
         spec, lookahead = self._spec, self.lookaheads[-1]
-        self.collating = collate.CollateStep(spec.options, queue, lookahead, self._key, spec.batching)
+        self.collating = collate.CollateStep(
+            spec.options, queue, lookahead, self._key, spec.batching
+        )
         return self.collating
 
     def _gathers(self) -> bool:
@@ -233,7 +235,9 @@ class Assembly:
                 blocks = blocks_of(entries, route, self._block_size(route.segment))
                 slots = Segment(scheduler, route.segment, blocks, True).slots(_entries_of, held)
             else:
-                slots = Segment(scheduler, 0, source.blocks(), not spec.shape.stream).slots(source.entries, held)
+                slots = Segment(scheduler, 0, source.blocks(), not spec.shape.stream).slots(
+                    source.entries, held
+                )
             if part and part[-1].yields:
                 name, endless = part[-1].name, source if spec.sampling.endless else None
                 entries = Flattener(name, scheduler, resumed.get(name), endless).run(slots)

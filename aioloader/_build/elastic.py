@@ -32,7 +32,9 @@ def shared_out(states: Sequence[Checkpoint], spec: Spec) -> Checkpoint:
         return states[sampling.rank % len(states)]
     if all(state.cursor for state in states):
         states = sorted(states, key=lambda state: state.cursor.rank if state.cursor else 0)
-    cursors = [_in_pass(state, rank, first.cursor, len(states)) for rank, state in enumerate(states)]
+    cursors = [
+        _in_pass(state, rank, first.cursor, len(states)) for rank, state in enumerate(states)
+    ]
     if sampling.endless and len({cursor.progress.steps for cursor in cursors}) > 1:
         steps = [cursor.progress.steps for cursor in cursors]
         raise ValueError(f"the states are from different steps, {steps}; {_WHOLE_LIST}")
@@ -52,7 +54,9 @@ def _in_pass(state: Checkpoint, rank: int, model: Cursor, world: int) -> Cursor:
     """`state`'s cursor in `model`'s pass, which that rank may have ended, or not begun."""
     cursor, shards = state.cursor, _shards(model)
     if model.world != world:
-        raise ValueError(f"there are {world} states from a world size of {model.world}; {_WHOLE_LIST}")
+        raise ValueError(
+            f"there are {world} states from a world size of {model.world}; {_WHOLE_LIST}"
+        )
     if cursor is None and state.epoch - model.epoch in (0, 1):
         ended = state.epoch > model.epoch
         parts = (PartProgress(queue=() if ended else None),) * len(shards.parts)
@@ -63,14 +67,18 @@ def _in_pass(state: Checkpoint, rank: int, model: Cursor, world: int) -> Cursor:
     if cursor is None or (cursor.epoch, _shards(cursor).seed) != (model.epoch, shards.seed):
         raise ValueError(f"the states are from different epochs; {_WHOLE_LIST}")
     if (cursor.rank, cursor.world) != (rank, world):
-        raise ValueError(f"the list has no state of rank {rank} of {world} in its place; {_WHOLE_LIST}")
+        raise ValueError(
+            f"the list has no state of rank {rank} of {world} in its place; {_WHOLE_LIST}"
+        )
     return cursor
 
 
 def _progress(cursors: Sequence[Cursor], spec: Spec) -> Progress:
     rank, world, catalog = spec.sampling.rank, spec.sampling.world, spec.sampling.catalog
     assert catalog is not None
-    splits = any(not s.stage.keeps_count if isinstance(s, Ordered) else s.yields for s in spec.stages)
+    splits = any(
+        not s.stage.keeps_count if isinstance(s, Ordered) else s.yields for s in spec.stages
+    )
     if splits and world < len(cursors) and len({cursor.key for cursor in cursors}) > 1:
         raise ValueError(
             "the ranks drew from different seeds, so one cannot finish a sample that another's "

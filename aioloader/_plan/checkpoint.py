@@ -151,7 +151,9 @@ def _encode_reader(mark: ReaderMark) -> Stored:
 
 def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
     def pieces(some: Sequence[Piece]) -> list[list[Any]]:
-        return [[p.round, p.file, p.number, p.offset, _nested(list, p.splits), p.stamp] for p in some]
+        return [
+            [p.round, p.file, p.number, p.offset, _nested(list, p.splits), p.stamp] for p in some
+        ]
 
     parts = [
         {

@@ -159,6 +159,8 @@ class Epochs:
         self._apart, self.carried, self.begun = True, (), True  # apart, unless it is finished
 
     def finish(self, cursor: Cursor, handed_back: bool, carried: tuple[Any, ...]) -> None:
+        if cursor.progress.source.shards and cursor.world > 1 and self.next <= cursor.epoch:
+            self.commit(cursor, False)  # its files were empty, and the other ranks' were not
         if self.current is cursor:
             self.current, self._apart = None, cursor.apart or not handed_back
             self.carried, self.completed = carried, True

@@ -8,7 +8,9 @@ from aioloader._plan.cursor import Cursor, Progress, ReaderMark, SourceProgress
 from aioloader._plan.sampling import Sampling
 
 
-def check_alike(saved: Checkpoint, sampling: Sampling, options: Options, length: int | None) -> None:
+def check_alike(
+    saved: Checkpoint, sampling: Sampling, options: Options, length: int | None
+) -> None:
     """Raise unless `saved` is from a loader like this one, on whatever rank."""
     cursor, catalog = saved.cursor, sampling.catalog
     if saved.files != (catalog.fingerprint() if catalog else None):
@@ -91,7 +93,11 @@ def _check_stages(cursor: Cursor, sampling: Sampling) -> None:
         )
     for name, saved_with, has in (
         ("steps=", cursor.counts_steps, sampling.endless),
-        ("even=False", not (cursor.even or sampling.catalog), not (sampling.even or sampling.catalog)),
+        (
+            "even=False",
+            not (cursor.even or sampling.catalog),
+            not (sampling.even or sampling.catalog),
+        ),
     ):
         if saved_with != has:
             raise ValueError(

@@ -44,7 +44,12 @@ class _Lane:
         return self._first + number, tuple.__new__(Address, at), value
 
     def failure(self, error: Exception) -> Record:
-        return self.number, self.offset, self.offset, Broken(error, self._reading.is_at_fault(error))
+        return (
+            self.number,
+            self.offset,
+            self.offset,
+            Broken(error, self._reading.is_at_fault(error)),
+        )
 
     def check(self) -> None:
         if self._piece.stamp is None:

@@ -87,7 +87,9 @@ class Part(ABC):
         """It must not wait. With `only`, which is in order, read just those records."""
 
 
-def selected(records: Iterable[Record], piece: Piece, only: Sequence[Address] | None) -> Iterator[Record]:
+def selected(
+    records: Iterable[Record], piece: Piece, only: Sequence[Address] | None
+) -> Iterator[Record]:
     """The wanted ones of `records`, which begin at or before the first of them."""
     if only is None:
         first, (residue, modulus) = piece.number, piece.turns()
@@ -196,7 +198,9 @@ class StreamReading(_OfDataset):
             yield from numbered(lambda: items, context)
 
 
-def _pumped(dataset: Any, context: RngContext, background: Background) -> Generator[Any, None, None]:
+def _pumped(
+    dataset: Any, context: RngContext, background: Background
+) -> Generator[Any, None, None]:
     """Iterate over an async stream in one task, inside its context if it has one."""
     wanted: asyncio.Queue[Future[Any]] = asyncio.Queue()
     left: Future[None] = Future()

@@ -32,7 +32,7 @@ _MOST_BYTES_AHEAD = 128 << 20
 class Request(NamedTuple):
     """A block's mark until it is read."""
 
-    count: int
+    size: int
     again: Sequence[int] | None = None
     """The positions of samples to give again, in place of new ones."""
 
@@ -106,12 +106,14 @@ class ShardStep(Step):
         try:
             reader = self._reader or self._open(worker, request)
             if request.again is None:
-                samples, mark = self._take(reader, request.count)
+                samples, mark = self._take(reader, request.size)
             else:
                 samples, mark = [self._kept.pop(at) for at in request.again], Reached(self._start)
         except (Exception, Stopped) as error:
             return Outcome((), error=error, fatal=True)
-        positions, addresses, values = map(list, zip(*samples, strict=True)) if samples else ([], [], [])
+        positions, addresses, values = (
+            map(list, zip(*samples, strict=True)) if samples else ([], [], [])
+        )
         size = size_of_all(values, perf_counter() - began)
         return Outcome(values, size, read=Read(addresses, positions, mark))
 
@@ -164,7 +166,9 @@ class PartFetchStep(Step):
 
 
 def _fetched(read: Callable[[Any, Fetch], Any], mix: Sharded, value: Any) -> Any:
-    return read(mix.leaves[value.part], value) if type(value) is Fetch and not value.awaited else value
+    return (
+        read(mix.leaves[value.part], value) if type(value) is Fetch and not value.awaited else value
+    )
 
 
 def _item(part: Any, fetch: Fetch) -> Any:

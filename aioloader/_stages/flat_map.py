@@ -239,7 +239,14 @@ class Flattener:
                 yield Signal.WAIT
 
     def _flatten(
-        self, block: Block, slot: int, item: Item, trail: Any, outputs: Iterator[Any], number: int, later: tuple[Any, ...] = ()
+        self,
+        block: Block,
+        slot: int,
+        item: Item,
+        trail: Any,
+        outputs: Iterator[Any],
+        number: int,
+        later: tuple[Any, ...] = (),
     ) -> Iterator[Entry]:
         first = derive(item.position, "outputs")
         for output in outputs:

@@ -112,7 +112,9 @@ class Cache:
         except OSError as error:
             if not self._complained:
                 self._complained = True
-                _log.warning("reading on without adding to the cache in %s: %s", path.parents[2], error)
+                _log.warning(
+                    "reading on without adding to the cache in %s: %s", path.parents[2], error
+                )
 
     def _reserve(self, growth: int, size: int) -> None:
         """Add `growth` to the total, for an entry of `size` that is not there yet."""

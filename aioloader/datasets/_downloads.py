@@ -111,7 +111,7 @@ class Download(Contents):
         async with self._downloader.requests:
             version = await self._file.head()
         stamp = await self._file.stamp(version)
-        return version, stamp, await planner(version.size, lambda *at: self._get(*at, version))
+        return version, stamp, await planner(version.size, lambda a, b: self._get(a, b, version))
 
     async def _get(self, start: int, end: int, version: Version) -> memoryview:
         async with self._downloader.requests:

@@ -46,7 +46,9 @@ class File(ABC):
 
     async def whole(self) -> tuple[Version, memoryview]:
         version = await self.head()
-        return version, await self.get(0, version.size, version) if version.size else memoryview(b"")
+        return version, await self.get(0, version.size, version) if version.size else memoryview(
+            b""
+        )
 
     async def stamp(self, version: Version) -> int:
         """What a checkpoint knows the contents by."""

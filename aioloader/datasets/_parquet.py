@@ -20,7 +20,7 @@ _BUFFER_BYTES = 1 << 18
 class _Group(NamedTuple):
     """A row group that has wanted rows."""
 
-    index: int
+    number: int
     rows: range
     wanted: Sequence[int]
     ranges: list[Range]
@@ -93,7 +93,7 @@ class Parquet(Format):
         if group.row_bytes > LARGEST_RECORD:
             raise self._too_large(f"row {group.rows.start}")
         count = int(min(max(_BATCH_BYTES / (group.row_bytes or 1), 1), _MOST_BATCH_ROWS))
-        batches = file.iter_batches(count, [group.index], self._columns, use_threads=False)
+        batches = file.iter_batches(count, [group.number], self._columns, use_threads=False)
         at = group.rows.start
         while at <= group.wanted[-1]:
             try:

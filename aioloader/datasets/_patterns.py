@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from obstore.store import ObjectStore
 
 from aioloader._seeds import derive
@@ -67,14 +67,16 @@ class Catalog:
         self._stores, self._roots, self.keys, self._tags = zip(*entries, strict=True)
         _check_distinct(self._roots, self.keys)
         # Without the folder that they share, so that the data may move.
-        skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])
+        skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])  # noqa: RUF071
         self.identity = derive(ascii([key[skipped:].lstrip("/") for key in self.keys]))
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, number: int) -> Entry:
-        return Entry(self._stores[number], self._roots[number], self.keys[number], self._tags[number])
+        return Entry(
+            self._stores[number], self._roots[number], self.keys[number], self._tags[number]
+        )
 
     def contents(self) -> int:
         """A digest of what is known without a request: sizes on disk, and listed ETags."""
@@ -174,7 +176,7 @@ def _expanded(pattern: str) -> list[str]:
     _check_count(math.prod(abs(int(b) - int(a)) // max(int(by or 1), 1) for a, b, by in ranges))
     try:
         names = list(itertools.islice(braceexpand(pattern, escape=False), MOST_FILES + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ValueError(
             f"{without_credentials(pattern)} has a brace with no partner; write a range as "
             "{000..127}"
@@ -206,7 +208,9 @@ def _on_disk(pattern: str) -> Iterator[Entry]:
     names, folder = _expanded(str(path.relative_to(root))), os.path.join(root, "")
     for name in names:
         if _WILDCARD.search(name):
-            found = sorted(folder + each for each in glob.iglob(name, root_dir=root, recursive=True))
+            found = sorted(
+                folder + each for each in glob.iglob(name, root_dir=root, recursive=True)
+            )
             found = [each for each in found if not os.path.isdir(each)]
         else:  # of a long range, only the ends are looked for
             absent = name in (names[0], names[-1]) and not os.path.exists(folder + name)

@@ -8,9 +8,9 @@ import pytest
 
 from aioloader import AioLoader, Budget, Pack, Shuffle, Stage
 from tests.resuming import Planted, assert_resumes_at_every_step
-from tests.sources import MANY_READERS, MAP_STYLE, ONE_READER, CountsReads, N, draw
+from tests.sources import MANY_READERS, MAP_STYLE, ONE_READER, SHARDED, CountsReads, N, draw
 
-SOURCES = MAP_STYLE | ONE_READER | MANY_READERS
+SOURCES = MAP_STYLE | ONE_READER | MANY_READERS | SHARDED
 ROUNDS = int(os.environ.get("AIOLOADER_RESUME_ROUNDS", 4))
 
 
@@ -70,7 +70,7 @@ def settings_for(name, dice):
     if name in MANY_READERS:
         settings["num_workers"] = dice.choice([None, 0, 2, 3])
         settings["persistent_workers"] = settings["num_workers"] != 0 and dice.random() < 0.4
-    if name not in MAP_STYLE:
+    if name not in MAP_STYLE | SHARDED:
         settings["snapshot_every_n_steps"] = dice.choice([1, 1, 1, 3, None])
     if dice.random() < 0.25:
         settings |= {"shard": (dice.randrange(2), 2), "even": False}
@@ -95,7 +95,7 @@ def test_resuming_at_every_step(name, round):
         arguments = {"num_workers": workers, "collate_fn": list, **settings}
         return lambda: AioLoader(**SOURCES[name](), **arguments)
 
-    counts = [None, 0, 3] if name in MAP_STYLE else [None, 0, 1]
+    counts = [None, 0, 3] if name in MAP_STYLE | SHARDED else [None, 0, 1]
     # What is read ahead of a pass that steps= cuts short moves a state that outlasts the pass.
     lasting = "steps" in settings and name in ("counts epochs", "stateful sampler")
     assert_resumes_at_every_step(*map(maker, counts), epochs=1 if lasting else 2)
