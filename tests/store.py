@@ -125,7 +125,7 @@ class _FileHandler(_Handler):
                     file, first, -(-size // 2) if fault == "truncate" else size
                 )
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
 
 class FileStore(Store):

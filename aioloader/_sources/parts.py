@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aioloader._digests import digest
+from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 from aioloader._plan.permutation import Permutation
 from aioloader._plan.pieces import Address, Piece
@@ -210,6 +211,8 @@ def _pumped(
         reply = await wanted.get()
         try:
             async with contextlib.AsyncExitStack() as stack:
+                stack.enter_context(torch_draws.switched_on(context.routed))
+                stack.enter_context(thread_state.single_threaded())
                 if hasattr(type(dataset), "__aenter__"):
                     await stack.enter_async_context(dataset)
                 items = aiter(dataset)
@@ -225,15 +228,16 @@ def _pumped(
         finally:
             left.set_result(None)
 
-    task = background.submit(pump)
+    task, begun = background.submit(pump), False
     try:
         while True:
             reply: Future[Any] = Future()
             background.call(wanted.put_nowait, reply)
             if (item := background.wait(reply)) is _END:
                 return
+            begun = True
             yield item
     finally:
         task.cancel()
-        if not background.stopped:
+        if begun and not background.stopped:
             background.wait(left)  # it may be entered again at once
