@@ -12,6 +12,8 @@ import numpy as np
 from aioloader._plan.permutation import Permutation
 from aioloader._seeds import derive
 
+INDEXED = -1
+
 
 class Catalog(NamedTuple):
     """What a loader's pass over a sharded dataset is planned from."""
@@ -67,10 +69,12 @@ class Address(NamedTuple):
     number: int
     start: int
     end: int
+    """0 where offsets do not help, and `INDEXED` where `start` is a map-style part's index."""
     name: str = ""
 
     def __repr__(self) -> str:
         place = f"the record at offset {self.start}" if self.end else f"record {self.number}"
+        place = f"index {self.start}" if self.end == INDEXED else place
         return f"<{place} of {self.name}>"
 
 

@@ -157,7 +157,7 @@ class _PartReader:
                 good += 1
             sample = lane.take(*record)
             self.taken += 1
-            del draws[-1], record
+            del draws[-1], record, lane
             if failed:
                 self._retire(place)
             yield sample

@@ -15,7 +15,7 @@ from aioloader._digests import digest
 from aioloader._isolation import thread_state, torch_draws
 from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 from aioloader._plan.permutation import Permutation
-from aioloader._plan.pieces import Address, Piece
+from aioloader._plan.pieces import INDEXED, Address, Piece
 from aioloader._seeds import derive
 from aioloader._shape import awaits, by_batch_only
 from aioloader._sources.background import Background
@@ -32,11 +32,15 @@ class Changed(RuntimeError):
     """The data is not what it was. It ends the pass, whatever `on_error` says."""
 
 
-class Broken(NamedTuple):
+class Broken:
     """In place of the value of a record that is bad in itself. The next may be good."""
 
-    error: Exception
-    skippable: bool = True
+    def __init__(self, error: Exception, skippable: bool = True) -> None:
+        self._errors, self.skippable = [error], skippable
+
+    def take_error(self) -> Exception:
+        """Once raised it refers to the consumer's iterator, which no reader may keep alive."""
+        return self._errors.pop()
 
 
 class Setting(NamedTuple):
@@ -167,7 +171,7 @@ class IndexReading(_OfDataset):
             keys = order[np.array(some)].tolist() if setting.shuffled else some
             for number, key in zip(some, keys, strict=True):
                 waits = awaited if whole else awaits(dataset, key)
-                yield number, 0, 0, Fetch(setting.number, key, waits)
+                yield number, key, INDEXED, Fetch(setting.number, key, waits)
 
 
 class StreamReading(_OfDataset):

@@ -70,7 +70,7 @@ def iterate(dataset: Sharded) -> Iterator[Any]:
         try:
             for _, _, value in filter(None, reader.samples()):
                 if type(value) is Broken:
-                    raise value.error
+                    raise value.take_error()
                 if type(value) is not Fetch:
                     yield value
                 elif value.awaited:
@@ -99,7 +99,6 @@ class ShardStep(Step):
         self._reader: Interleaver | None = None
         self._samples: Iterator[Sample | None] = iter(())
         self._kept: dict[int, Sample] = {}
-        self._failure: Exception | None = None
 
     def run(self, job: Job, worker: Worker) -> Outcome:
         began, request = perf_counter(), job.block.mark
@@ -219,7 +218,9 @@ class ShardSource:
             trail = None if wanted else Start(progress, origins, slot + 1)
             yield slot, Item(None, origin, origin, origin, 0.0, trail)
         if block.mark.broken is not None:
-            address, (error, skippable) = block.mark.broken
-            skips = skippable and self._options.on_error != "raise" and self._options.catches(error)
-            fault = Fault(error, Action.DROP if skips else Action.RAISE, "fetch", [address])
-            yield -1, Notice([fault], Start(progress, (), 0))
+            yield -1, Notice([self._fault(*block.mark.broken)], Start(progress, (), 0))
+
+    def _fault(self, address: Address, broken: Broken) -> Fault:
+        error, options = broken.take_error(), self._options
+        skips = broken.skippable and options.on_error != "raise" and options.catches(error)
+        return Fault(error, Action.DROP if skips else Action.RAISE, "fetch", [address])

@@ -73,8 +73,10 @@ def loader_of(dataset, batch_size=4, stages=(), **options):
 
 
 def numbers_in(source, **options):
-    return flat(loader_of(source if isinstance(source, Shards) else Shards(source), **options))
+    with loader_of(source if isinstance(source, Shards) else Shards(source), **options) as loader:
+        return flat(loader)
 
 
 def samples_in(source, **options):
-    return flat(AioLoader(Shards(source, **options), 4, collate_fn=list))
+    with AioLoader(Shards(source, **options), 4, collate_fn=list) as loader:
+        return flat(loader)

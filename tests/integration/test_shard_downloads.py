@@ -82,15 +82,15 @@ def test_a_store_that_fails_is_not_a_bad_file_to_skip(tmp_path, fault, error):
         assert next(batches) == [0, 1, 2, 3]
         with pytest.raises(error, match=r"1\.tar"):
             next(batches)
+        batches.close()
 
 
 def test_a_state_saved_after_an_outage_has_lost_nothing(tmp_path):
     name, down = write_many(tmp_path, "tar", [6, 6, 6]), {"01.tar": "503"}
     with FileStore(tmp_path, lambda name, _: down.get(name)) as server:
         loader, seen = loader_of(Shards(name, store=impatient(server))), []
-        batches = iter(loader)
         with pytest.raises(OSError, match="503"):
-            for batch in batches:
+            for batch in loader:
                 seen += batch
         down.clear()
         loader.load_state_dict(stored(loader))

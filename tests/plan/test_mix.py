@@ -8,7 +8,7 @@ import pytest
 
 from aioloader import AioLoader, Mix
 from tests.resuming import Planted, stored
-from tests.support import KINDS, PATIENCE, AsyncNumbers, Batched, Numbers, Stream, flat
+from tests.support import KINDS, AsyncNumbers, Batched, Numbers, Stream, flat
 
 
 def named(kind, name, length):
@@ -16,7 +16,8 @@ def named(kind, name, length):
 
 
 def read(mix, batch_size=5, **options):
-    return flat(AioLoader(mix, batch_size, collate_fn=list, **options))
+    with AioLoader(mix, batch_size, collate_fn=list, **options) as loader:
+        return flat(loader)
 
 
 def of(name, samples):
@@ -59,14 +60,28 @@ def test_ranks_share_each_part(kind):
 
 
 def test_a_map_style_part_is_fetched_on_many_threads():
-    together = threading.Barrier(3, timeout=PATIENCE)
+    places, full = threading.Semaphore(2), threading.Event()
 
     def wait(index):
-        if index >= 30:  # the first reads are watched, one at a time
-            together.wait()
+        if places.acquire(blocking=False):
+            full.wait(0.05)  # the first reads are watched, one at a time
+            places.release()
+        else:
+            full.set()
         return index
 
-    assert read(Mix([Numbers(33, wait)]), 1, num_workers=3) == list(range(33))
+    assert read(Mix([Numbers(200, wait)]), 1, num_workers=4) == list(range(200))
+    assert full.is_set()
+
+
+def test_an_error_names_the_parts_own_index():
+    def fail(index):
+        if index == 7:
+            raise Planted
+        return index
+
+    with pytest.raises(Planted, match=r"at index <index 7 of the Mix's part 1, a Numbers>"):
+        read(Mix([range(50), Numbers(50, fail)]), shuffle=True, seed=0)
 
 
 @pytest.mark.parametrize("kind", [Numbers, AsyncNumbers])
@@ -93,6 +108,7 @@ def test_a_streams_error_is_raised_in_its_place():
     assert [next(batches), next(batches)] == [[0, 10], [1, 11]]
     with pytest.raises(Planted):
         next(batches)
+    batches.close()
 
 
 def test_a_stream_that_differs_each_time_cannot_be_shared_or_resumed():
