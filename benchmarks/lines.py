@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import publish
@@ -28,7 +29,9 @@ def render(rows: Rows, results: dict[str, dict[str, Any]]) -> str:
     return f"{publish.table(['row', 'what', 'measured'], lines)}\n\n{notes}"
 
 
-def main(section: str, description: str, rows: Rows, packages: Sequence[str]) -> int:
+def main(
+    section: str, description: str, rows: Rows, packages: Sequence[str], page: Path = publish.PAGE
+) -> int:
     """`section` names the command, its part of the docs and its stored results."""
     prog = f"python -m benchmarks.{section}"
     parser = argparse.ArgumentParser(prog=prog, description=description)
@@ -38,7 +41,7 @@ def main(section: str, description: str, rows: Rows, packages: Sequence[str]) ->
     parser.add_argument("--write", action="store_true", help="update the table in docs/")
     args = parser.parse_args()
     if args.write:
-        publish.require_section(section)
+        publish.require_section(section, page)
     environment = publish.environment(*packages)
     results, failed = {}, False
     with Fixtures() as fixtures:
@@ -54,5 +57,5 @@ def main(section: str, description: str, rows: Rows, packages: Sequence[str]) ->
             results[name] = {"lines": lines, "environment": environment}
     print(render(rows, results))
     if args.write:
-        publish.write_section(section, render(rows, publish.record(section, results)))
+        publish.write_section(section, render(rows, publish.record(section, results)), page)
     return int(failed)

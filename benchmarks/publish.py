@@ -57,15 +57,15 @@ def record(section: str, rows: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def require_section(section: str) -> None:
+def require_section(section: str, page: Path = PAGE) -> None:
     """Fail before a long run, not after it."""
-    if not (PAGE.exists() and _pattern(section).search(PAGE.read_text())):
-        sys.exit(f"{PAGE} needs <!-- {section}:start --> and <!-- {section}:end --> for --write")
+    if not (page.exists() and _pattern(section).search(page.read_text())):
+        sys.exit(f"{page} needs <!-- {section}:start --> and <!-- {section}:end --> for --write")
 
 
-def write_section(section: str, text: str) -> None:
-    page = _pattern(section).sub(lambda old: f"{old[1]}\n\n{text}\n\n{old[2]}", PAGE.read_text())
-    PAGE.write_text(page)
+def write_section(section: str, text: str, page: Path = PAGE) -> None:
+    new = _pattern(section).sub(lambda old: f"{old[1]}\n\n{text}\n\n{old[2]}", page.read_text())
+    page.write_text(new)
 
 
 def _pattern(section: str) -> re.Pattern[str]:

@@ -1,0 +1,1 @@
+"""`Shards` against WebDataset and Hugging Face streaming, and what starting and resuming cost."""

@@ -1,0 +1,24 @@
+"""Measure Shards on a loopback store with latency and a cap on each connection's bandwidth.
+
+Exits non-zero if a row could not be measured.
+"""
+
+import sys
+
+from .. import lines, publish
+from . import costs, parquet, tar
+
+ROWS: lines.Rows = {
+    "jpegs": tar.jpegs,
+    "bytes": tar.plain,
+    "parquet": parquet.text,
+    "share": costs.share,
+    "resume": costs.resume,
+    "start": costs.start,
+    "memory": costs.memory,
+}
+
+_PACKAGES = ("obstore", "pyarrow", "webdataset", "datasets", "torchvision", "simplejpeg")
+
+if __name__ == "__main__":
+    sys.exit(lines.main("shards", __doc__, ROWS, _PACKAGES, publish.ROOT / "docs" / "shards.md"))

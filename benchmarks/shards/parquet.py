@@ -1,0 +1,88 @@
+"""One column of text from Parquet shards, against Hugging Face datasets' streaming."""
+
+import urllib.request
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from aioloader import AioLoader
+from aioloader.datasets import Shards
+
+from ..fixtures import Fixtures
+from ..lines import Line
+from . import files, server
+from .race import SHARDS, on_threads, race, under_dataloader
+
+BATCH_SIZE = 256
+_BARE_THREADS = 8
+
+
+def text(fixtures: Fixtures) -> Iterator[Line]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    name = files.parquet(fixtures).name
+    with server.serve(fixtures.folder) as root:
+        urls = [f"{root}/{number}/{name}" for number in range(SHARDS // 8)]
+        stream = partial(_streaming, urls, str(fixtures.folder))
+        peers = {
+            f"datasets' streaming (`num_workers={count}`)": partial(stream, count)
+            for count in (0, 4, 8, 16)
+        }
+        yield from race("Rows of text", partial(_aioloader, urls), peers, partial(_bare, urls))
+
+
+def _count(texts: list[str]) -> int:
+    if type(texts[-1]) is not str:
+        raise AssertionError(f"a text is a {type(texts[-1])}")
+    return len(texts)
+
+
+def _aioloader(urls: list[str]) -> Iterator[int]:
+    for batch in AioLoader(Shards(urls, columns=["text"]), BATCH_SIZE, shuffle=True, seed=0):
+        yield _count(batch["text"])
+
+
+class _Batches(IterableDataset):
+    """`iter` goes from Arrow to a batch's lists, which is much faster than row by row."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for table in self._rows.with_format("arrow").batch(BATCH_SIZE):
+            yield table["text"].to_pylist()
+
+
+def _streaming(urls: list[str], cache: str, workers: int) -> Iterator[int]:
+    import datasets
+    import pyarrow as pa
+    import pyarrow.dataset
+
+    # The settings that its manual gives for streaming at a high rate.
+    ahead = pa.CacheOptions(prefetch_limit=1, range_size_limit=128 << 20)
+    rows = datasets.load_dataset(
+        "parquet",
+        data_files=urls,
+        split="train",
+        streaming=True,
+        columns=["text"],
+        cache_dir=cache,
+        fragment_scan_options=pyarrow.dataset.ParquetFragmentScanOptions(cache_options=ahead),
+    )
+    return map(_count, under_dataloader(_Batches(rows), workers))
+
+
+def _bare(urls: list[str]) -> Iterator[int]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def batches(url: str) -> Iterator[list[str]]:
+        with urllib.request.urlopen(url) as response:
+            file = pq.ParquetFile(pa.BufferReader(response.read()))
+        for batch in file.iter_batches(BATCH_SIZE, columns=["text"], use_threads=False):
+            yield batch["text"].to_pylist()
+
+    return map(_count, on_threads(batches, urls, _BARE_THREADS))
