@@ -13,7 +13,7 @@ from aioloader._sources.parts import Record, numbered, selected
 from aioloader.datasets._contents import Contents
 from aioloader.datasets._downloads import Fetch, Plan
 
-LARGEST_RECORD = 512 << 20
+LARGEST_RECORD = 256 << 20
 
 _BUFFER_BYTES = 1 << 18
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from aioloader import AioLoader
 from aioloader.datasets import Shards
@@ -52,7 +52,9 @@ class _Batches(IterableDataset):
         self._rows = rows
 
     def __iter__(self) -> Iterator[list[str]]:
-        for table in self._rows.with_format("arrow").batch(BATCH_SIZE):
+        info = get_worker_info()
+        rows = self._rows.shard(info.num_workers, info.id) if info else self._rows
+        for table in rows.with_format("arrow").iter(BATCH_SIZE):
             yield table["text"].to_pylist()
 
 

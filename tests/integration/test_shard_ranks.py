@@ -5,12 +5,13 @@ import itertools
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 from aioloader import AioLoader, Budget, Mix, Pack, Shuffle
 from aioloader.datasets import Shards
-from tests.integration.shard_files import SUFFIXES, loader_of, number, write, write_many
+from tests.integration.shard_files import SUFFIXES, loader_of, write, write_many
 from tests.resuming import assert_resumes_at_every_step, stored
 from tests.store import FileStore
 from tests.support import AsyncNumbers, Numbers, Stream, flat
@@ -245,6 +246,7 @@ def test_the_stored_form_and_seeded_order_stay(tmp_path):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     shards = Shards(tmp_path / "*.jsonl")
     loader = AioLoader(shards, 4, shuffle=True, seed=0, transform=[Shuffle(3)])
-    first = take(loader, 1)
-    print(first, json.dumps(stored(loader)))
-    assert number
+    first, *rest = loader
+    assert first == ["c0", "a1", "c1", "a0"]
+    loader.load_state_dict(json.loads(Path(__file__).with_name("shards_state.json").read_text()))
+    assert list(loader) == rest
