@@ -52,7 +52,9 @@ class Isolation:
         self.turn = threading.RLock()
         """Held by a worker that is starting, or is changing what the workers share."""
         unasked = options.num_workers is None and options.worker_init_fn is None
-        self.in_place = shape.stream and not shape.indexed and unasked and options.isolation != "copy"
+        self.in_place = (
+            shape.stream and not shape.indexed and unasked and options.isolation != "copy"
+        )
         """The stream itself is read, as under DataLoader's default."""
         of_functions = self._survey_all({id(each) for stage in stages for each in stage.awaited})
         unsafe = options.isolation == "auto" and options.num_workers != 0

@@ -122,7 +122,7 @@ def deal(pieces: Sequence[Piece], rank: int, world: int) -> tuple[Piece, ...]:
 def dealt_again(
     ranks: Sequence[ShardProgress], files: Sequence[int], rank: int, world: int
 ) -> ShardProgress:
-    """Pool what `ranks` have left, up to the end of the furthest round, and deal that to `world`."""
+    """Pool what `ranks` have left, to the end of the furthest round, and deal that to `world`."""
     parts = []
     for part, count in enumerate(files):
         last = max(progress.parts[part].round for progress in ranks)

@@ -74,7 +74,7 @@ class Reading(ABC):
         """Raise `Changed` now if the piece's stamp is outdated, where that is quick to tell."""
 
     def is_at_fault(self, error: Exception) -> bool:
-        """Whether `records` raised because the data is bad, so that `on_error` may skip the rest."""
+        """Whether `records` raised because the data is bad, so `on_error` may skip the rest."""
         return False
 
     def close(self) -> None:  # noqa: B027

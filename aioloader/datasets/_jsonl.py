@@ -15,9 +15,7 @@ _LINE_END_BYTES = 1 << 16
 
 
 class JsonLines(Sequential):
-    """A record's number is its line's. Uncompressed, it is its offset, so ranks can split by bytes."""
-
-    _end: int | None = None
+    """A record's number is its line's or, uncompressed, its offset, so ranks can split by bytes."""
 
     def _span(self, size: int) -> range:
         """The offsets at which this piece's lines begin."""

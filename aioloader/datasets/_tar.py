@@ -1,4 +1,4 @@
-"""Tar files in WebDataset's layout: neighbours whose names agree up to the first dot are a sample."""
+"""WebDataset's tar files: neighbours whose names agree up to the first dot are a sample."""
 
 import io
 import re

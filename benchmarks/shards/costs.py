@@ -1,4 +1,4 @@
-"""What a rank downloads, how soon the first batch comes, and the memory that a large shard needs."""
+"""What a rank downloads, how soon the first batch comes, and the memory for a large shard."""
 
 import itertools
 import resource
@@ -125,6 +125,6 @@ def memory(fixtures: Fixtures) -> Iterator[Line]:
             peaks = [in_child(partial(_growth, f"{root}/{path.name}")) for path in paths]
             large, small = (path.stat().st_size / 1e9 for path in paths)
             yield Line(
-                f"Peak growth of memory over one {name} shard of {large:.1f} GB and of {small:.1f} GB",
+                f"Peak memory growth over one {name} shard of {large:.1f} GB and of {small:.1f} GB",
                 f"{peaks[0] / 2**20:.0f} and {peaks[1] / 2**20:.0f} MiB",
             )

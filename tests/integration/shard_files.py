@@ -27,10 +27,12 @@ def write(path, numbers, size=20, group=4):
     rows = [{"n": number, "text": payload(number, size)} for number in numbers]
     path.parent.mkdir(parents=True, exist_ok=True)
     if ".tar" in path.name:
-        with path.open("wb") as file:
-            with webdataset.TarWriter(file, compress=path.suffix == ".gz") as writer:
-                for row in rows:
-                    writer.write({"__key__": f"a/{row['n']}", "cls": row["n"], "txt": row["text"]})
+        with (
+            path.open("wb") as file,
+            webdataset.TarWriter(file, compress=".gz" in path.name) as writer,
+        ):
+            for row in rows:
+                writer.write({"__key__": f"a/{row['n']}", "cls": row["n"], "txt": row["text"]})
     elif path.suffix == ".parquet":
         schema = pa.schema({"n": pa.int64(), "text": pa.string()})
         pq.write_table(pa.Table.from_pylist(rows, schema), path, row_group_size=group)

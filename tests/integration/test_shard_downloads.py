@@ -49,7 +49,9 @@ def test_several_files_download_at_once(tmp_path):
 def test_only_the_wanted_columns_are_downloaded(tmp_path):
     path = write(tmp_path / "x.parquet", range(200), size=10_000, group=50)
     with FileStore(tmp_path) as server:
-        assert samples_in(f"{server.url}/x.parquet", columns=["n"]) == [{"n": n} for n in range(200)]
+        assert samples_in(f"{server.url}/x.parquet", columns=["n"]) == [
+            {"n": n} for n in range(200)
+        ]
         assert server.downloaded() < path.stat().st_size / 20
 
 
@@ -115,9 +117,9 @@ def test_a_file_that_changes_is_refused_while_it_is_read_and_on_resume(tmp_path)
 def test_it_stops_with_a_download_stuck_for_ever(tmp_path):
     name = write_many(tmp_path, "tar", [8, 8])
     with FileStore(tmp_path, lambda name, _: "hang" if name == "01.tar" else None) as server:
-        with loader_of(Shards(f"{server.url}/{name}"), timeout=0.3) as loader:
-            with pytest.raises(RuntimeError, match="timed out"):
-                list(loader)
+        loader = loader_of(Shards(f"{server.url}/{name}"), timeout=0.3)
+        with loader, pytest.raises(RuntimeError, match="timed out"):
+            list(loader)
         assert loader.stats().abandoned_threads == 0
 
 
@@ -139,7 +141,7 @@ def test_a_second_epoch_downloads_nothing_until_a_file_changes(server, tmp_path,
     assert epoch(1) == list(range(120)) and not server.downloaded()
     write(server.folder / f"01.{suffix}", range(200, 260), size=30_000)
     assert epoch(2) == [*range(60), *range(200, 260)]
-    assert set(name for name, _, _ in server.ranges) == {f"01.{suffix}"}
+    assert {name for name, _, _ in server.ranges} == {f"01.{suffix}"}
 
 
 def test_ranks_share_a_cache_and_keep_to_its_limit(server, tmp_path):

@@ -37,15 +37,17 @@ def test_each_sample_comes_once_over_all_ranks_in_every_epoch(tmp_path, suffix, 
 
 
 def test_order_and_draws_depend_on_seed_and_epoch_alone(tmp_path):
-    name = write_many(tmp_path, "tar", [10] * 12)
+    name, dice = write_many(tmp_path, "tar", [10] * 12), random.Random(0)
 
     def epochs(root, seed=0, **options):
         stages = [lambda n: n + random.random()]
-        loader = loader_of(Shards(f"{root}/{name}"), stages=stages, shuffle=True, seed=seed, **options)
+        loader = loader_of(
+            Shards(f"{root}/{name}"), stages=stages, shuffle=True, seed=seed, **options
+        )
         return flat(loader), flat(loader)
 
     first, second = epochs(tmp_path, num_workers=0)
-    with FileStore(tmp_path, latency=lambda dice=random.Random(0): dice.random() / 50) as store:
+    with FileStore(tmp_path, latency=lambda: dice.random() / 50) as store:
         assert epochs(store.url, num_workers=3, batch_size=7) == (first, second)
     orders = [tuple(map(int, order)) for order in (first, second, epochs(tmp_path, 1)[0])]
     assert len(set(orders)) == 3
@@ -99,7 +101,7 @@ HOLDING = {
 
 
 def elastic_run(dataset, dice, **options):
-    """All ranks' samples in one epoch, over worlds that each take a few steps. And the last size."""
+    """All ranks' samples in one epoch, in worlds that each take a few steps, and the last size."""
     seen, states = [], None
     for last in (False, False, False, True):
         ranks = ranks_of(dataset, dice.randint(1, 5), **options)
