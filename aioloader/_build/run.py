@@ -202,6 +202,7 @@ def _isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
     ]
     # Workers would each give all of a pipe that has no sharding_filter.
     one_reader = libraries.is_pipe(spec.dataset) and not libraries.is_sharding_pipe(spec.dataset)
+    one_reader = one_reader or spec.shape.sharded
     stacks = spec.batching and collate.is_default(spec.options.collate_fn)
     return Isolation(
         spec.dataset,
