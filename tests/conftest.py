@@ -85,6 +85,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture
+def on_threads(monkeypatch):
+    """For tests of what threads do ahead of the consumer: no trial moves the work to its thread."""
+    from aioloader._tuning.width import UNLIMITED
+    from tests import widths
+
+    widths.follow(monkeypatch, UNLIMITED)
+
+
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
     from tests.support import loader_threads, wait_until

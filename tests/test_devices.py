@@ -154,6 +154,7 @@ def test_where_pinning_could_break_a_capture_the_consumer_pins(fake):
     assert fake.calls == [(True, "pin", DEVICE)] * 4
 
 
+@pytest.mark.usefixtures("on_threads")
 def test_an_adapter_can_switch_the_copy_stream_off(fake):
     loader = AioLoader(range(2), device="cuda")
     loader._copy_on_demand()

@@ -33,6 +33,13 @@ class Kept:
             self.original if context is None else context.generator(self.kind, self.name, self.salt)
         )
 
+    def __eq__(self, other: object) -> bool:
+        """Faker tells its shared generator from an instance's own by comparing them."""
+        return self.original is (other.original if isinstance(other, Kept) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return pickle.loads, (pickle.dumps(self.current()),)
 

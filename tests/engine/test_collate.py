@@ -204,6 +204,7 @@ def nested(samples):
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.usefixtures("on_threads")
 def test_device_moves_every_tensor_off_the_consumers_thread(device):
     for batch in AioLoader(range(8), batch_size=4, collate_fn=nested, device=device):
         pair, record = batch["rest"]

@@ -12,6 +12,7 @@ import torch
 import aioloader
 from aioloader import AioLoader, Shuffle
 from aioloader._engine import scheduler
+from tests import widths
 from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, loader_threads, wait_until
 
 
@@ -53,13 +54,15 @@ def test_a_loader_outlives_an_interrupt_at_any_moment(kind, delivered):
     [
         (Numbers(12), {"num_workers": 0}),
         (Numbers(12), {"num_workers": 1, "sampler": list(range(12))}),
+        (Numbers(12), {}),
         (Stream(12), {"num_workers": 0}),
         (Numbers(12), {"num_workers": 0, "transform": [Shuffle(3)]}),
     ],
 )
 @pytest.mark.parametrize("delivered", [1, 3])
-def test_an_interrupt_inside_next_loses_no_batch(dataset, settings, delivered):
+def test_an_interrupt_inside_next_loses_no_batch(dataset, settings, delivered, monkeypatch):
     """Neither for a handler that saves a state at once, nor for code that catches it."""
+    widths.follow(monkeypatch, 0)
 
     def make():
         return AioLoader(dataset, 3, seed=0, **settings)

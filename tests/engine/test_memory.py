@@ -18,6 +18,8 @@ from aioloader import AioLoader, Budget, Shuffle
 from aioloader._sizes import size_of
 from tests.support import KINDS, PATIENCE, AsyncNumbers, Numbers, wait_until
 
+pytestmark = pytest.mark.usefixtures("on_threads")
+
 MIB = 1 << 20
 
 

@@ -19,6 +19,7 @@ def settled(loader, batches):
 
 
 @pytest.mark.parametrize("workers", [None, 16])
+@pytest.mark.usefixtures("on_threads")
 def test_blocking_reads_run_together(workers):
     together = threading.Barrier(16, timeout=PATIENCE)
     dataset = Numbers(16, lambda index: (together.wait(), index)[1])
@@ -26,6 +27,7 @@ def test_blocking_reads_run_together(workers):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("on_threads")
 def test_transforms_run_together_off_the_consumers_thread(kind):
     together = threading.Barrier(4, timeout=PATIENCE)
 
@@ -119,6 +121,7 @@ def test_prefetch_factor_is_batches_for_each_worker():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("on_threads")
 def test_a_stalled_consumer_stops_the_look_ahead(kind):
     read = []
     loader = AioLoader(kind(10**9, lambda index: read.append(index) or index), batch_size=8)
@@ -130,6 +133,7 @@ def test_a_stalled_consumer_stops_the_look_ahead(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("budget", [1, 5])
+@pytest.mark.usefixtures("on_threads")
 def test_max_buffer_bytes(kind, budget):
     read = []
     dataset = kind(40, lambda index: read.append(index) or torch.zeros(2**18, dtype=torch.uint8))

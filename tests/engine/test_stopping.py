@@ -69,6 +69,7 @@ def test_no_thread_or_descriptor_is_left(kind, ending):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("on_threads")
 def test_dropping_the_loader_ends_everything(kind):
     loader = AioLoader(kind(500), batch_size=4, persistent_workers=True)
     next(iter(loader))

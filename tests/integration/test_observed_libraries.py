@@ -183,6 +183,20 @@ def test_a_librarys_own_generator_follows_the_sample(make):
     assert global_states()[1][:2] == before[1][:2]
 
 
+@pytest.mark.filterwarnings("ignore:.*serially:RuntimeWarning")
+def test_a_faker_seeded_by_the_index_keeps_its_numbers():
+    def read(self, index):
+        self.fake.seed_instance(index)
+        pause()
+        return self.fake.name()
+
+    expected = [reading(read, fake=faker.Faker())[index] for index in range(COUNT)]
+    earlier = faker.Faker()
+    for workers in (None, 3):
+        assert samples(reading(read, fake=faker.Faker()), num_workers=workers) == expected
+    assert samples(reading(read, fake=earlier)) == expected
+
+
 def test_a_module_level_albumentations_pipeline_follows_the_sample():
     dataset = reading(lambda self, _: pause() or PIPELINE(image=GREY)["image"][0, 0, 0].item())
     with warnings.catch_warnings(record=True) as caught:

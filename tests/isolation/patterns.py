@@ -7,8 +7,10 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import difflib
 import functools
 import io
+import multiprocessing
 import os
 import sqlite3
 import sys
@@ -246,6 +248,57 @@ def parts_of_a_long_concatenation(_):
     return Subset(ConcatDataset([Part() for _ in range(600)]), range(0, 600, 10))
 
 
+@pattern()
+def boxes_of_an_image_that_has_some(_):
+    def read(self, index):
+        for box in self.images[index]["boxes"]:
+            box[2] += box[0]
+        return sum(box[2] for box in self.images[index]["boxes"])
+
+    return reading(read, images=[{"boxes": [[1, 2, n]] * (n > 30)} for n in range(COUNT)])
+
+
+@pattern()
+def records_zipped_with_their_weights(_):
+    def read(self, index):
+        for record, weight in zip(self.groups[index], (2, 3), strict=True):
+            record["size"] *= weight
+        return self.groups[index][1]["size"].copy()
+
+    return reading(read, groups=[annotations(2) for _ in range(COUNT)])
+
+
+def halved(row):
+    row /= 2
+    return row
+
+
+@pattern()
+def one_of_several_functions_changes_its_input(_):
+    def read(self, index):
+        return self.loaders[self.kinds[index]](self.rows[index]).copy()
+
+    kinds = ["plain"] * 40 + ["half"] * 8
+    loaders = {"plain": lambda row: row, "half": halved}
+    return reading(read, loaders=loaders, kinds=kinds, rows=np.ones((COUNT, 2)))
+
+
+@pattern()
+def last_part_of_a_concatenation_changes_its_rows(_):
+    rows = np.ones((COUNT, 2))
+    harmless = reading(lambda self, index: self.rows[index].copy(), rows=rows.copy())
+    return ConcatDataset([harmless, reading(lambda self, n: halved(self.rows[n]), rows=rows)])
+
+
+@pattern()
+def changed_on_the_line_that_names_it(_):
+    def read(self, index):
+        row = self.rows[int(str(index).strip())]; row += 1  # fmt: skip  # noqa: E702
+        return row.copy()
+
+    return reading(read, rows=[np.ones(2) for _ in range(COUNT)])
+
+
 ROWS = None
 
 
@@ -403,6 +456,40 @@ def scratch_in_a_closure(_):
     return reading(read)
 
 
+@pattern(r"buffer is changed")
+def scratch_in_a_default_argument(_):
+    def through(self, index, buffer=[0]):  # noqa: B006
+        buffer[0] = index
+        pause()
+        return buffer[0]
+
+    methods = {"through": through, "__getitem__": lambda self, index: self.through(index)}
+    return type("Data", (Base,), methods)()
+
+
+@pattern(r"Data.current is changed")
+def class_attribute_read_through_self(_):
+    class Data(Base):
+        current = None
+
+        def __getitem__(self, index):
+            Data.current = [index]
+            pause()
+            return self.current[0]
+
+    return Data()
+
+
+@pattern(r"dataset.parser is changed by one method and then used by another")
+def parser_fed_and_then_asked(_):
+    def read(self, index):
+        self.parser.set_seqs("a" * index, "a" * COUNT)
+        pause()
+        return self.parser.ratio()
+
+    return reading(read, parser=difflib.SequenceMatcher())
+
+
 # Handles
 
 
@@ -538,6 +625,17 @@ def scratch_path_joined_from_pid(folder):
     return reading(read)
 
 
+@pattern(r"a name made from current_process\(\)")
+def scratch_file_named_by_process(folder):
+    def read(self, index):
+        path = folder / f"{multiprocessing.current_process().name}.txt"
+        path.write_text(str(index))
+        pause()
+        return int(path.read_text())
+
+    return reading(read)
+
+
 @pattern("redirect")
 def captured_output(_):
     def read(self, index):
@@ -658,6 +756,16 @@ def copied_before_it_is_changed(_):
         return row
 
     return reading(read, rows=np.ones((COUNT, 2)), plot=False)
+
+
+@pattern()
+def log_appended_to_by_process(folder):
+    def read(self, index):
+        with open(f"{folder}/{os.getpid()}.log", "a") as log:
+            log.write(f"{index}\n")
+        return index
+
+    return reading(read)
 
 
 @pattern()

@@ -176,6 +176,7 @@ STEPS = {
 
 @pytest.mark.parametrize("workers", [None, 4])
 @pytest.mark.parametrize("make", STEPS.values(), ids=STEPS)
+@pytest.mark.usefixtures("on_threads")
 def test_a_transform_may_keep_state_for_the_length_of_a_call(make, workers):
     assert samples(Numbers(8, make()), num_workers=workers) == list(range(8))
     assert samples(Numbers(8), transform=make(), num_workers=workers) == list(range(8))

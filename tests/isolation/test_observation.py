@@ -495,6 +495,36 @@ def test_a_streams_write_to_data_too_large_to_copy_is_reported():
     )
 
 
+def test_a_stream_written_for_workers_is_told_that_its_writes_last():
+    class Data(IterableDataset):
+        def __init__(self):
+            self.rows = np.ones((COUNT, 2))
+
+        def __iter__(self):
+            info = get_worker_info()
+            for row in self.rows[info.id :: info.num_workers]:
+                row /= 2
+                yield row.copy()
+
+    with pytest.warns(RuntimeWarning, match=r"dataset.rows is changed in place.*num_workers=1"):
+        list(AioLoader(Data(), 4))
+
+
+def test_a_stream_that_uses_up_its_attributes_is_reported():
+    class Data(IterableDataset):
+        def __init__(self):
+            self.files = [1, 2, 3]
+
+        def __iter__(self):
+            while self.files:
+                yield self.files.pop()
+
+    loader = AioLoader(Data(), 4)
+    assert flat(loader) == [3, 2, 1]
+    with pytest.warns(RuntimeWarning, match="gave nothing in this pass.*work on a copy"):
+        assert flat(loader) == []
+
+
 def test_a_streams_redirected_output_never_takes_the_trainers():
     def read(index):
         sys.stdout = io.StringIO()

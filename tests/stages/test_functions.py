@@ -109,6 +109,7 @@ def test_every_stage_and_output_has_its_own_draws_at_any_worker_count_and_batch_
 
 
 @ALL
+@pytest.mark.usefixtures("on_threads")
 def test_an_async_stage_runs_many_at_once_up_to_its_concurrency(kind):
     full, flying, most = asyncio.Event(), set(), []
 

@@ -420,7 +420,9 @@ class Evaluator:
         marks = str(pid), multiprocessing.current_process().name
         named = any(mark in text for text in texts for mark in marks)
         if named or (direct and (formats or callee.name == "format")):
-            effect = Effect(f"a name made from {self._asked_for_pid}()", scope.where, process.PID_FIX)
+            effect = Effect(
+                f"a name made from {self._asked_for_pid}()", scope.where, process.PID_FIX
+            )
             self.note_effect(effect, scope.runs)
 
     def note_effect(self, effect: Effect, runs: bool) -> None:

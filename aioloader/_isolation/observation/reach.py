@@ -198,6 +198,10 @@ class Reach:
             if isinstance(table, dict | list | set):
                 table.clear()
 
+    def forget_guesses(self) -> None:
+        """A new line's locals are the frame's real ones."""
+        self.guessed.clear()
+
     def forget_strangers(self) -> None:
         """A local value may have been stored since."""
         self._strangers.clear()

@@ -16,7 +16,9 @@ import torch
 
 from aioloader._digests import digest
 from aioloader._isolation import handles, memory, parts, roles
+from aioloader._isolation.kept_generators import Kept
 from aioloader._isolation.private import CACHE, CONTAINERS, is_image, is_table
+from aioloader._isolation.survey import generator_in
 
 ABSENT: Any = object()
 FEW = 256
@@ -234,6 +236,7 @@ class Stored:
         else:
             now_digest = _order_of if self.keyed else digest
             return {} if self._digest is None or self._digest == now_digest(value) else {None: None}
+        old.update({key: part for key, part in now.items() if _stands_for(part, old.get(key))})
         keys = {**old, **now}
         return {k: now.get(k, ABSENT) for k in keys if now.get(k, ABSENT) is not old.get(k, ABSENT)}
 
@@ -260,6 +263,12 @@ class Stored:
 
 def is_vacant(value: Any) -> bool:
     return value is ABSENT or value is None or value is False
+
+
+def _stands_for(new: Any, old: Any) -> bool:
+    """Routing a generator is the loader's change, and not the call's."""
+    routed = generator_in(new)
+    return isinstance(routed, Kept) and routed.original is generator_in(old)
 
 
 def _order_of(container: Any) -> int | None:

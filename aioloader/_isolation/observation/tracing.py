@@ -263,6 +263,7 @@ class Trace:
                         state.dead |= evaluator.run(statement, imagined)
         scope.line = line or last
         statements = program.get(line or -1, [])
+        self.reach.forget_guesses()
         for number, statement in enumerate(statements, 1):
             scope.vacant.clear()
             state.dead |= evaluator.run(statement, scope)
