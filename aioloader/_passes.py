@@ -226,7 +226,8 @@ class Pass:
             )
 
     def _warn_if_used_up(self, run: Run) -> None:
-        lasts = self.spec.shape.stream and run.in_place and self.spec.options.num_workers is None
+        shape, tuned = self.spec.shape, self.spec.options.num_workers is None
+        lasts = shape.stream and not shape.sharded and run.in_place and tuned
         if lasts and self._epochs.begun and not self._resumed:
             warn(
                 "the stream gave nothing in this pass, unlike an earlier one. Without num_workers "

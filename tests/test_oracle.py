@@ -214,7 +214,7 @@ def test_the_signature_starts_as_dataloaders_does():
 
 
 def test_the_public_names():
-    classes = ["AioLoader", "Budget", "CheckReport", "Pack", "Shuffle", "Stage", "Stats"]
+    classes = ["AioLoader", "Budget", "CheckReport", "Mix", "Pack", "Shuffle", "Stage", "Stats"]
     assert aioloader.__all__ == [*classes, "check", "patch", "rng"]
 
 

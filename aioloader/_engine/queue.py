@@ -211,7 +211,7 @@ class StageQueue:
             spent = seconds if outcome.computed is None else outcome.computed
             learnt, computed = self.learnt, cpu > 0.75 * seconds
             contended = learnt.limit is not None and learnt.limit.contended
-            cost = learnt.note_job((cpu if contended else spent) / samples, computed)
+            cost = learnt.note_job((cpu if contended else spent) / samples, cpu / samples, computed)
             computing = contended or self.inline or (computed and cost > self.chunk_seconds / 4)
             self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
         if self.tally is None:

@@ -1,7 +1,8 @@
 """Shows the queues' measurements to the policies in `_tuning`, and applies what they decide."""
 
+import math
 import sys
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.queue import StageQueue, Venue
@@ -55,7 +56,7 @@ class Tuner:
         cpu = sum([queue.cpu for queue in self._queues if queue.venue is Venue.THREADS])
         # Batches come in bursts, so those that wait to be taken count too.
         made = round(meters.samples * (1 + meters.buffered_batches / meters.batches))
-        totals = Stretch(meters.batches, made, now, meters.waited, cpu)
+        totals = Stretch(meters.batches, made, now, meters.waited, cpu, thread_time())
         before, self._delivered = self._delivered, totals
         if before is not None and (queues := list(filter(_is_searched, self._queues))):
             ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])
@@ -180,10 +181,11 @@ def _is_searched(queue: StageQueue) -> bool:
 
 def _may_hold_gil(queue: StageQueue) -> bool:
     """Threads that share the GIL use one core between them. Far less means that they wait."""
-    tuned = queue.learnt.limit
-    if tuned is None or queue.limit < tuned.opening:
+    tuned, tally, quickest = queue.learnt.limit, queue.tally, queue.learnt.quickest
+    if tuned is None:
+        return math.isinf(quickest) or queue.learnt.cpu > 0.5 * quickest
+    if queue.limit < tuned.opening:
         return True
     if tuned.base is None:
         return queue.limit <= (tuned.cores or 1)  # any wider, and it has been seen to wait
-    tally = queue.tally
     return bool(tally and tally.samples and tally.cpu / tally.samples > 0.5 * tuned.base)

@@ -1,6 +1,7 @@
 """What has been measured of one queue's jobs."""
 
 import copy
+import math
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -20,13 +21,18 @@ class Learnt:
     gil: GilWatch = field(default_factory=GilWatch)
     cost: float | None = None
     """Seconds a sample."""
+    cpu: float = 0.0
+    """Seconds a sample, in the latest job."""
+    quickest: float = math.inf
+    """The least that a sample has taken, which includes no waiting for the GIL."""
     computes: float = 0.0
     """The share of recent jobs that spent their time on the CPU."""
     search: WidthSearch | None = None
     """For the pass as a whole."""
 
-    def note_job(self, cost: float, computed: bool) -> float:
+    def note_job(self, cost: float, cpu: float, computed: bool) -> float:
         self.computes += (computed - self.computes) / 32
+        self.cpu, self.quickest = cpu, min(self.quickest, cost)
         self.cost = (cost + (self.cost or cost)) / 2
         return self.cost
 

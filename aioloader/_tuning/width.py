@@ -20,7 +20,9 @@ _PRICE = 100
 """Seconds of rest for each second that trials lose, so that they cost 1% at most."""
 _FREE_SECONDS = 0.05
 _SHORTEST_REST, _LONGEST_REST = 1.0, 64.0
-_PRODUCTIVE = 0.85
+_PRODUCTIVE = 0.8
+_HEAVY_SECONDS = 1e-3
+"""For a sample. Lighter work may keep cores busy with nothing but passing the GIL."""
 _INLINE_CORES = 2.2
 """Work that uses more cores than this cannot be faster on one."""
 _SLOWDOWN = 0.5
@@ -35,6 +37,7 @@ class Stretch(NamedTuple):
     waited: float = 0.0
     cpu: float = 0.0
     """Seconds, in the loader's jobs."""
+    consumer_cpu: float = 0.0
 
     def plus(self, other: "Stretch") -> "Stretch":
         return Stretch(*map(operator.add, self, other))
@@ -103,8 +106,10 @@ class WidthSearch:
 
     def _is_due(self, window: Stretch, bounds: Bounds) -> bool:
         if self.rest is None:
-            # Threads that each keep a core busy are probably right, and a trial of fewer is dear.
-            productive = window.cpu > _PRODUCTIVE * max(bounds.width, 2) * window.seconds
+            # Long calls that keep the cores busy are probably right, and a trial of fewer is dear.
+            cores = (window.cpu + window.consumer_cpu) / window.seconds
+            heavy = window.cpu > _HEAVY_SECONDS * window.samples
+            productive = heavy and cores > _PRODUCTIVE * max(bounds.width, 2)
             self.rest = _PRICE * (window.seconds - 2 * _FREE_SECONDS) if productive else 0.0
         self.rest -= window.seconds
         slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest

@@ -42,7 +42,7 @@ class Machine:
             count = max(count, math.ceil(least / self.seconds(width)))
             took = count * self.seconds(width) * self.noise.uniform(0.95, 1.05)
             waited, cpu = max(0.0, took - count * self.step), count * BATCH * self.cpu
-            stretch = Stretch(count, count * BATCH, took, waited, cpu)
+            stretch = Stretch(count, count * BATCH, took, waited, cpu, count * self.step)
             search.observe(stretch, Bounds(width, self.widest, ahead=2 + width // 4))
             spent[width] += took
             batches += count
@@ -80,6 +80,11 @@ def test_a_consumer_that_seldom_waits_keeps_its_threads(cores):
     share, spent = machine.run(WidthSearch(), 120)
     assert share > 0.97
     assert spent[0] < 0.05 * spent.total()
+
+
+def test_a_short_run_that_fills_the_cores_is_spared_a_trial():
+    machine = Machine(2, cpu=2e-3, step=0.06)
+    assert list(machine.run(WidthSearch(), 5)[1]) == [2]
 
 
 @pytest.mark.parametrize("cores", CORES)

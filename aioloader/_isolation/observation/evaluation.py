@@ -8,16 +8,17 @@ import multiprocessing
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from aioloader._isolation import memory, roles
+from aioloader._isolation import memory
 from aioloader._isolation.observation import insides, process
+from aioloader._isolation.observation.effects import Effects
 from aioloader._isolation.observation.reach import UNKNOWN, Method, Reach, is_dataset
+from aioloader._isolation.observation.scope import Scope, entry_of, is_watched
 from aioloader._isolation.observation.stored import (
     ABSENT,
     FEW,
@@ -59,33 +60,6 @@ _DEEPEST_CALL = 4
 _NEIGHBOURS = 16
 
 
-class Effect(NamedTuple):
-    """A call or assignment that reaches the whole process."""
-
-    what: str
-    where: Where
-    fix: str
-
-
-@dataclass(slots=True)
-class Scope:
-    code: CodeType
-    globals: dict[str, Any]
-    locals: dict[str, Any]
-    closure: Stored | None
-    """Holds the function's free variables, if they outlast the call."""
-    line: int = 0
-    runs: bool = True
-    """Otherwise the line is being passed over, and `locals` is a copy."""
-    depth: int = 0
-    vacant: list[tuple[Stored, Any]] = field(default_factory=list)
-    """Attributes and variables that the line found unset."""
-
-    @property
-    def where(self) -> Where:
-        return Where(self.code.co_filename, self.line)
-
-
 class Evaluator:
     def __init__(
         self,
@@ -102,8 +76,7 @@ class Evaluator:
         """Those that a line which ran may have made, and those of the callees' neighbours."""
         self._dropped: Expr | None = None
         self._preparing: list[tuple[Stored, Where, insides.State]] = []
-        self._settings: dict[tuple[int, Any], Any] = {}
-        self.effects: list[Effect] = []
+        self.effects = Effects(lambda: on_danger(True))
         self.exposed: list[Stored] = []
         """Shared data that was handed to a transform, which may change it in another call."""
         self.entered: set[CodeType] = set()
@@ -111,8 +84,6 @@ class Evaluator:
         self.statements = 0
         self.fills = False
         """It has put something in a shared place, which may turn out to be a handle."""
-        self._asked_for_pid = ""
-        """The function that told the call which process it is in."""
 
     @property
     def spent(self) -> bool:
@@ -153,6 +124,7 @@ class Evaluator:
                 self._reach.add(part, record, key)
 
     def close(self) -> None:
+        self.effects.close()
         self._on_danger, self.exposed, self._stores = lambda process_wide: None, [], []
         self._on_blind_write, self._calls, self._preparing = lambda record: None, {}, []
 
@@ -166,16 +138,9 @@ class Evaluator:
         group, others = self._reach.neighbours.pop(id(callee), None), [callee]
         if group is not None and not isinstance(group.value, CACHE):
             members = itertools.islice(group.members(), FEW)
-            kinds = {
-                getattr(part, "__code__", None) if type(part) is FunctionType else type(part): (
-                    key,
-                    part,
-                )
-                for key, part in members
-            }
-            others += [self._reach.add(part, group, key) for key, part in kinds.values()][
-                :_NEIGHBOURS
-            ]
+            kinds = {_kind_of(part): (key, part) for key, part in members}
+            added = [self._reach.add(part, group, key) for key, part in kinds.values()]
+            others += added[:_NEIGHBOURS]
         for other in others:
             function, given = other, arguments
             if type(other) is MethodType:
@@ -303,12 +268,12 @@ class Evaluator:
                 measured.note_read(None, only_looks=True)
             return len(arguments[0]) if function is len and _is_sized(*arguments) else UNKNOWN
         if _is_function(function):
-            self._check_process(function, scope)
+            self.effects.check_call(function, scope)
         if (found := self._builtin(function, arguments, scope)) is not UNKNOWN:
             return found
         appends = function is open and any(type(a) is str and a in ("a", "ab") for a in arguments)
-        if self._asked_for_pid and not (name.endswith("seed") or appends):
-            self._check_name(expr, arguments, scope)
+        if self.effects.asked_for_pid and not (name.endswith("seed") or appends):
+            self.effects.check_name(expr, arguments, scope)
         record = self._reach.find(receiver)
         if record is not None and (record.keyed or not is_watched(function)):
             self._check_order(record, expr is self._dropped, scope)
@@ -351,7 +316,7 @@ class Evaluator:
         if function is torch.utils.data.get_worker_info:
             return (identity := IDENTITY.get()) and identity.info
         if function is os.getpid or function is multiprocessing.current_process:
-            self._asked_for_pid = "os.getpid" if function is os.getpid else "current_process"
+            self.effects.note_pid("os.getpid" if function is os.getpid else "current_process")
             return os.getpid() if function is os.getpid else UNKNOWN
         if function is enumerate or function is zip:
             some = tuple(map(self._reach.one_of, arguments))
@@ -403,33 +368,6 @@ class Evaluator:
                 return [part if name == "values" else (UNKNOWN, part)]
         return UNKNOWN
 
-    def _check_process(self, function: Any, scope: Scope) -> None:
-        if (fix := process.fix_for(function)) is not None and is_users(scope.globals):
-            self.note_effect(Effect(f"{process.name_of(function)}()", scope.where, fix), scope.runs)
-
-    def _check_name(self, expr: Expr, arguments: list[Any], scope: Scope) -> None:
-        """The process id tells worker processes' scratch files apart, and not threads'."""
-        pid, callee = os.getpid(), expr.args[0]
-        inner = [part for argument in expr.args[1:] for part in argument.walk()]
-        values = [scope.locals.get(part.name) for part in inner if part.op == "local"]
-        formats = any(str(part.name).startswith("FORMAT") for part in inner)
-        direct = any(part.name in ("getpid", "current_process") for part in inner) or any(
-            v == pid for v in _ints(values)
-        )
-        texts = (str(each) for each in (*arguments, *values) if isinstance(each, str | os.PathLike))
-        marks = str(pid), multiprocessing.current_process().name
-        named = any(mark in text for text in texts for mark in marks)
-        if named or (direct and (formats or callee.name == "format")):
-            effect = Effect(
-                f"a name made from {self._asked_for_pid}()", scope.where, process.PID_FIX
-            )
-            self.note_effect(effect, scope.runs)
-
-    def note_effect(self, effect: Effect, runs: bool) -> None:
-        if runs:
-            self._on_danger(True)
-        self.effects.append(effect)
-
     # Writing
 
     def _store(self, target: Expr, source: Expr, scope: Scope) -> None:
@@ -450,7 +388,7 @@ class Evaluator:
         if holder is None:
             scope.locals[key] = value
             return
-        self._check_setting(target, source, holder, scope)
+        self.effects.check_setting(target, source, holder, scope)
         record = self._reach.find(holder)
         fixed_key = target.op != "item" or target.args[1].op == "const"
         fills = record is not None and record.was_read(key, looks=True)
@@ -466,25 +404,8 @@ class Evaluator:
         if record is None:
             self._hand_over(value, scope)
 
-    def _check_setting(self, target: Expr, source: Expr, holder: Any, scope: Scope) -> None:
-        """A library's setting is harmless while every call gives it the same value."""
-        root, names = target, list[str]()
-        while root.op == "attr":
-            names, root = [root.name, *names], root.args[0]
-        if not (names and root.op in ("global", "local") and is_users(scope.globals)):
-            return
-        module = (scope.globals if root.op == "global" else scope.locals).get(root.name)
-        if isinstance(module, ModuleType) and module is not sys and not is_users(vars(module)):
-            first = self._settings.setdefault((id(holder), target.name), source)
-            if source.op != "const" or source != first:
-                what = f"{'.'.join([root.name, *names])} = ..."
-                self.note_effect(Effect(what, scope.where, process.SETTING_FIX), scope.runs)
-
     def _write(self, holder: Any, key: Any, change: Change, scope: Scope) -> None:
-        output = holder is vars(sys) and key in ("stdout", "stderr")
-        if (output or holder is os.environ) and is_users(scope.globals):
-            what = f"sys.{key} = ..." if output else "os.environ[...] = ..."
-            self.note_effect(Effect(what, scope.where, process.SETTING_FIX), scope.runs)
+        if self.effects.check_write(holder, key, scope):
             return
         if type(holder).__module__ == "pandas.core.indexing":  # as in `frame.loc[row] = value`
             holder, key, change = holder.obj, None, Change.SET
@@ -518,20 +439,8 @@ class Evaluator:
             self._on_danger(False)
 
 
-def is_users(namespace: dict[str, Any]) -> bool:
-    module = str(namespace.get("__name__"))
-    return roles.is_users(module) and not is_foundation(module)
-
-
-def is_watched(function: Any) -> bool:
-    return type(function) is FunctionType and is_users(function.__globals__)
-
-
-def entry_of(value: Any, name: str = "") -> FunctionType | None:
-    """The method that calling `value` runs, or else the one with that `name`."""
-    name = name or ("forward" if isinstance(value, torch.nn.Module) else "__call__")
-    function = next((vars(b)[name] for b in type(value).__mro__ if name in vars(b)), None)
-    return function if type(function) is FunctionType else None
+def _kind_of(callee: Any) -> Any:
+    return callee.__code__ if type(callee) is FunctionType else type(callee)
 
 
 def _is_function(value: Any) -> bool:
@@ -560,7 +469,3 @@ def _is_setting(expr: Expr, scope: Scope) -> bool:
 def _is_held(lock: Any) -> bool:
     test = getattr(lock, "_is_owned", None) or getattr(lock, "locked", None)
     return test is not None and bool(test())
-
-
-def _ints(values: list[Any]) -> Iterator[int]:
-    return (value for value in values if type(value) is int)

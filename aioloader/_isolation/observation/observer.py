@@ -92,8 +92,12 @@ class Observer:
         return not (self._detaches or self._draws.opencv or self.serial or self._is_due(first))
 
     def _is_due(self, first: bool) -> bool:
+        if first and self._draws.on_first_use:
+            return True
+        if self._done and self._done + len(self._running) >= self._wanted > self._done:
+            return False  # enough of the first calls are under way
         if first:
-            return self._draws.on_first_use or perf_counter() >= self._due
+            return perf_counter() >= self._due
         return perf_counter() >= self._due or bool(self._setup.seconds and not self._compared)
 
     def call(self, caller: Caller, first: bool, function: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,7 @@ import itertools
 from typing import Any, NamedTuple, Protocol
 
 from aioloader._isolation import memory, parts
-from aioloader._isolation.observation.evaluation import Effect
+from aioloader._isolation.observation.effects import Effect
 from aioloader._isolation.observation.precautions import Precautions
 from aioloader._isolation.observation.stored import Stored, Unbound
 from aioloader._isolation.observation.verdicts import Finding, Hazard, companions

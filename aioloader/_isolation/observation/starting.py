@@ -32,7 +32,7 @@ def watch(caller: Caller, precautions: Precautions, init: Callable[[int], Any], 
         caller.swap_out()
     caller.settings.spread()
     remedies = Remedies(precautions, caller, _GIVEN)
-    for effect in trace.evaluator.effects if caller.settings.own else ():
+    for effect in trace.evaluator.effects.found if caller.settings.own else ():
         remedies.for_effect(effect)
     records = list(trace.reach.records.values())
     findings = [

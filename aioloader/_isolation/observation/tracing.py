@@ -17,8 +17,10 @@ from typing import Any
 from aioloader._isolation import roles
 from aioloader._isolation.observation import process
 from aioloader._isolation.observation.draws import Draws
-from aioloader._isolation.observation.evaluation import Effect, Evaluator, Scope, entry_of, is_users
+from aioloader._isolation.observation.effects import Effect
+from aioloader._isolation.observation.evaluation import Evaluator
 from aioloader._isolation.observation.reach import UNKNOWN, Owner, Reach
+from aioloader._isolation.observation.scope import Scope, entry_of, is_users
 from aioloader._isolation.observation.stored import ABSENT, Stored, Unbound, Where, is_foundation
 from aioloader._isolation.observation.verdicts import Finding, Hazard
 from aioloader._isolation.private import ATOMS
@@ -200,7 +202,7 @@ class Trace:
         effect = Effect("pyplot", where, process.PYPLOT_FIX)
         if module != process.PYPLOT:
             effect = Effect("redirected output", where, "Redirect it around the loop instead")
-        self.evaluator.note_effect(effect, runs=True)
+        self.evaluator.effects.note(effect, runs=True)
 
     def _closure(self, code: CodeType, variables: dict[str, Any], receiver: Any) -> Stored | None:
         if not code.co_freevars or id(code) in self._nested:

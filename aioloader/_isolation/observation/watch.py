@@ -145,7 +145,7 @@ class Watch:
         self.aliases = copies and not brief.resumes and (rewritten or not brief.stacked)
         if copies and findings:  # before its writes are undone
             box[0] = detached(box[0])
-        for effect in trace.evaluator.effects:
+        for effect in trace.evaluator.effects.found:
             remedies.for_effect(effect)
         if findings:
             remedies.for_findings(findings, records)
