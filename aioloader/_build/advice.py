@@ -1,5 +1,6 @@
 """What `stats()` suggests for each bottleneck, in settings that this loader would accept."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -12,6 +13,8 @@ from aioloader._shape import leaves_of
 from aioloader._stages.chain import Function, Ordered
 from aioloader._stats.meters import Advice, StageInfo
 
+_LEAVES = 64
+"""A concatenation may have very many, and a hint needs only a look at some."""
 _CONVERSIONS = {"ToTensor", "PILToTensor", "ToImage"}
 _GEOMETRY = {"RandomResizedCrop", "Resize", "RandomCrop", "CenterCrop"}
 _FAST = "aioloader.vision.fast({}) runs these torchvision steps faster, with the same crops."
@@ -50,7 +53,8 @@ def _image_hints(spec: Spec) -> dict[str, str]:
         for function in spec.functions
         if function.settings.rate is None and _works_on_pillow(function.settings.fn, False)
     }
-    for leaf in leaves_of(spec.dataset) if spec.options.rate is None else ():
+    leaves = itertools.islice(leaves_of(spec.dataset), _LEAVES)
+    for leaf in leaves if spec.options.rate is None else ():
         if isinstance(leaf, Dataset):
             stock = any(_torchvision_name(kind) for kind in type(leaf).__mro__)
             if any(_works_on_pillow(part, stock) for part in parts_of(leaf).values()):

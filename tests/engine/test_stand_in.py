@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from aioloader import AioLoader, Mix, Shuffle
+from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.width import UNLIMITED
 from tests import widths
 from tests.isolation.tools import draws, global_states, samples
@@ -52,6 +53,7 @@ def test_no_width_changes_a_byte(make, monkeypatch):
 @pytest.fixture
 def inline(monkeypatch):
     widths.follow(monkeypatch, 0)
+    monkeypatch.setattr(ConcurrencyLimit, "waits", False)  # on a busy machine, any read may seem to
 
 
 def test_the_consumer_works_as_a_worker_and_is_none_afterwards(inline):
