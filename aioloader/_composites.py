@@ -6,9 +6,11 @@ import inspect
 from collections.abc import AsyncIterator
 from typing import Any
 
-from torch.utils.data import ChainDataset, Dataset, StackDataset
+from torch.utils.data import ChainDataset, ConcatDataset, Dataset, StackDataset, Subset
 
 from aioloader._shape import Composite, is_plain_concat, is_plain_subset, shape_of
+
+_WRAPPERS = ChainDataset, ConcatDataset, StackDataset, Subset
 
 
 def awaitable(dataset: Any) -> Any:
@@ -25,7 +27,9 @@ def awaitable(dataset: Any) -> Any:
     if not isinstance(given, dict | list | tuple):
         return dataset  # looking at a generator of parts would use it up
     originals = list(given.values()) if isinstance(given, dict) else given
-    parts = [awaitable(part) for part in originals]
+    kinds = set(map(type, originals))  # a concatenation may have very many parts
+    wrappers = {kind for kind in kinds if issubclass(kind, _WRAPPERS)}
+    parts = [awaitable(part) if type(part) in wrappers else part for part in originals]
     if not (stack or chain):
         same = all(part is original for part, original in zip(parts, originals, strict=True))
         return dataset if same else _with(dataset, datasets=parts)

@@ -107,7 +107,7 @@ def shape_of(dataset: Any, batching: bool) -> Shape:
         awaited = [leaf for leaf in leaves if hasattr(type(leaf), "__aiter__")]
     else:
         method = "__getitems__" if batched else "__getitem__"
-        awaited = [leaf for leaf in leaves if iscoroutinefunction(getattr(leaf, method, None))]
+        awaited = _with_async(method, leaves)
     sync = len(awaited) < len(leaves)
     for leaf in awaited.copy():
         for part in leaf.parts if isinstance(leaf, Composite) else ():
@@ -115,6 +115,15 @@ def shape_of(dataset: Any, batching: bool) -> Shape:
     distinct = tuple({id(leaf): leaf for leaf in awaited}.values())
     contexts = tuple(leaf for leaf in distinct if hasattr(type(leaf), "__aenter__"))
     return Shape(stream, batched, sync, distinct, contexts)
+
+
+def _with_async(method: str, leaves: list[Any]) -> list[Any]:
+    """A concatenation may have very many leaves, which share a few functions."""
+    reads = (getattr(leaf, method, None) for leaf in leaves)
+    functions = [getattr(read, "__func__", read) for read in reads]
+    distinct = dict(zip(map(id, functions), functions, strict=True))
+    awaited = {key for key, function in distinct.items() if iscoroutinefunction(function)}
+    return [leaf for leaf, each in zip(leaves, functions, strict=True) if id(each) in awaited]
 
 
 def is_plain_subset(dataset: Any) -> bool:
@@ -130,8 +139,12 @@ def leaves_of(dataset: Any) -> Iterator[Any]:
     if is_plain_subset(dataset):
         yield from leaves_of(dataset.dataset)
     elif is_plain_concat(dataset):
-        for part in dataset.datasets:
-            yield from leaves_of(part)
+        kinds = dict(zip(map(type, dataset.datasets), dataset.datasets, strict=True))
+        if any(is_plain_subset(part) or is_plain_concat(part) for part in kinds.values()):
+            for part in dataset.datasets:
+                yield from leaves_of(part)
+        else:
+            yield from dataset.datasets
     else:
         yield dataset
 

@@ -34,6 +34,11 @@ def is_plain(kind: type) -> bool:
     )
 
 
+def has_only_a_dict(kind: type) -> bool:
+    """Whether `vars` gives all the attributes of an instance."""
+    return bool(kind.__dictoffset__) and not _slots(kind)
+
+
 def parts_of(value: Any) -> Parts:
     kind = type(value)
     if kind in MAPPINGS:

@@ -51,7 +51,7 @@ def skim(values: Iterable[Any]) -> Skim | None:
                     return None
             else:
                 found.classes.add(kind)
-                fields = parts.parts_of if hasattr(kind, "__slots__") else vars
+                fields = vars if parts.has_only_a_dict(kind) else parts.parts_of
                 below += _flatten(map(dict.values, map(fields, fresh)))  # type: ignore[arg-type]
         level = below
     return found

@@ -20,7 +20,7 @@ _PRICE = 100
 """Seconds of rest for each second that trials lose, so that they cost 1% at most."""
 _FREE_SECONDS = 0.05
 _SHORTEST_REST, _LONGEST_REST = 1.0, 64.0
-_PRODUCTIVE = 0.8
+_PRODUCTIVE = 0.68
 _HEAVY_SECONDS = 1e-3
 """For a sample. Lighter work may keep cores busy with nothing but passing the GIL."""
 _INLINE_CORES = 2.2
