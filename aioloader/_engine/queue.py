@@ -81,7 +81,7 @@ class StageQueue:
         self.crew: dict[str, None] = {}
         """Those that have."""
         self._busy, self._news = 0.0, -1
-        self._settled = self.alone = self._helped = False
+        self._settled = self.alone = self.helped = False
         self.inline = False
         """For now the consumer serves it, in place of the threads."""
         self._follow()
@@ -99,10 +99,10 @@ class StageQueue:
         self.cap = 1 if self.exclusive else int(cap)
         self.limit = 1 if alone else min(self.cap, max(self._wanted, 1))
         if self.exclusive:  # its next call goes on from the state that its last one left
-            self.inline = self.inline and self._helped
+            self.inline = self.inline and self.helped
         else:
             affords = self.inline or len(self.crew) < self.cap
-            self.inline = self._helped and not self._wanted and affords
+            self.inline = self.helped and not self._wanted and affords
         self.alone = alone
         self._settled = not alone and (self.cap == UNLIMITED or self.exclusive)
         if len(self.crew) > self.cap:
@@ -111,7 +111,7 @@ class StageQueue:
 
     def set_helped(self, helped: bool) -> None:
         """Say whether the consumer can stand in for its threads."""
-        self._helped = helped
+        self.helped = helped
         self._follow()
 
     def is_serial(self) -> bool:

@@ -61,7 +61,8 @@ class Tuner:
         if before is not None and (queues := list(filter(_is_searched, self._queues))):
             ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])
             width = max(map(self._width_of, queues))
-            bounds = Bounds(width, max(map(_widest, queues)), ahead)
+            helped = all(queue.helped for queue in queues)
+            bounds = Bounds(width, max(map(_widest, queues)), ahead, helped)
             tried = search.width
             search.observe(totals.minus(before), bounds)
             if search.width != tried:

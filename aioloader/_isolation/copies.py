@@ -112,9 +112,28 @@ class Copy:
             for key in keys:
                 if key in held and type(twin) not in parts.CALLABLES:
                     parts.assign(twin, key, self.deep(held[key]))
+            if parts.is_plain(type(twin)):
+                self._repoint(twin)
         if trying and self._trials is not None:
             self._try(twin, self._trials)
         return twin
+
+    def _repoint(self, twin: Any) -> None:
+        """Other names for data that has become private, and views of it, must follow."""
+        for key, part in parts.parts_of(twin).items():
+            if (mine := self._private_twin(part)) is not None:
+                parts.assign(twin, key, mine)
+            elif parts.is_plain(type(part)) and roles.can_be_copied(part):
+                fields = {k: self._private_twin(v) for k, v in parts.parts_of(part).items()}
+                if stale := {k: mine for k, mine in fields.items() if mine is not None}:
+                    view = part if self.owns(part, twin, key) else self.deep(part)
+                    for name, mine in stale.items():
+                        parts.assign(view, name, mine)
+                    parts.assign(twin, key, view)
+
+    def _private_twin(self, value: Any) -> Any:
+        twin = self._twins.get(id(value))
+        return twin if id(twin) in self._deep else None
 
     def deep(self, value: Any) -> Any:
         """This worker's own `value`, with all the containers and arrays inside it."""

@@ -26,6 +26,7 @@ _HEAVY_SECONDS = 1e-3
 _INLINE_CORES = 2.2
 """Work that uses more cores than this cannot be faster on one."""
 _SLOWDOWN = 0.5
+_IDLE = 0.9
 
 
 class Stretch(NamedTuple):
@@ -57,6 +58,8 @@ class Bounds(NamedTuple):
     """What the queues' own limits allow."""
     ahead: int
     """Batches that are under way or waiting, and so owe something to this width."""
+    helped: bool = True
+    """Whether the consumer can do the work itself."""
 
 
 @dataclass(slots=True)
@@ -116,20 +119,27 @@ class WidthSearch:
         return self.rest <= 0 or slowed
 
     def _challenge(self, window: Stretch, bounds: Bounds) -> None:
+        if not self.rivals and bounds.width == 1 and _only_waits(window, bounds):
+            self.best = self.width = 0
+            return
         if not self.rivals:
             self.best = bounds.width if bounds.width < bounds.widest else UNLIMITED
             self.met, self.lost = frozenset([self.best]), 0.0
-            self.rivals = self._neighbours(window, bounds.widest)
+            self.rivals = self._neighbours(window, bounds)
         if self.rivals:
             self.baseline, self.width = window, self.rivals[0]
         else:
             self._end_round(window)
 
-    def _neighbours(self, window: Stretch, widest: int) -> tuple[int, ...]:
+    def _neighbours(self, window: Stretch, bounds: Bounds) -> tuple[int, ...]:
         """One thread often loses to both none and two, so each of those two tries the other."""
+        widest = bounds.widest
         best = min(self.best, widest)
         near = [0] * (window.cpu < _INLINE_CORES * window.seconds) + [best // 2, max(2 * best, 2)]
-        widths = (width if width < widest else UNLIMITED for width in near + [1] * (not best))
+        near += [1] * (not best)
+        if _only_waits(window, bounds):
+            near = [width for width in near if min(width, widest) != 1]
+        widths = (width if width < widest else UNLIMITED for width in near)
         return tuple(width for width in dict.fromkeys(widths) if width not in self.met)
 
     def _compare(self, baseline: Stretch, trial: Stretch, bounds: Bounds) -> None:
@@ -146,7 +156,7 @@ class WidthSearch:
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
         if statistics.median(self.gains) > 1:
             self.best = self.width = rival
-            self.rivals, self.pause = self._neighbours(trial, bounds.widest), _SHORTEST_REST
+            self.rivals, self.pause = self._neighbours(trial, bounds), _SHORTEST_REST
             baseline = trial
         self.gains = ()
         if not self.rivals:
@@ -155,3 +165,8 @@ class WidthSearch:
     def _end_round(self, window: Stretch) -> None:
         self.rest, self.usual = max(self.pause, _PRICE * self.lost), window.rate
         self.pause = min(2 * self.pause, _LONGEST_REST)
+
+
+def _only_waits(window: Stretch, bounds: Bounds) -> bool:
+    """Then one thread has nothing to overlap with, and cannot beat none. Noise might say it did."""
+    return bounds.helped and window.waited > _IDLE * window.seconds

@@ -82,6 +82,13 @@ def test_a_consumer_that_seldom_waits_keeps_its_threads(cores):
     assert spent[0] < 0.05 * spent.total()
 
 
+@pytest.mark.parametrize("step", [0, 0.002])
+def test_one_thread_is_tried_only_beside_a_step(step):
+    machine, search = Machine(2, step=step, **WORK["small ops"]), WidthSearch()
+    assert bool(machine.run(search, 30)[1][1]) == bool(step)
+    assert search.best == bool(step)
+
+
 def test_a_short_run_that_fills_the_cores_is_spared_a_trial():
     machine = Machine(2, cpu=2e-3, step=0.06)
     assert list(machine.run(WidthSearch(), 5)[1]) == [2]

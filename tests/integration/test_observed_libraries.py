@@ -13,6 +13,7 @@ import boto3
 import cv2
 import faker
 import matplotlib
+import networkx
 import numpy as np
 import pandas as pd
 import pytest
@@ -115,6 +116,26 @@ def tiles_of_lazy_images(_):
     return reading(read, images=[[lazy(n)][0] for n in range(4)] + [None] * 300)
 
 
+def edge_hidden_in_a_graph(_):
+    def read(self, index):
+        self.graph.remove_edge(index, index + 1)
+        pause()
+        edges = self.graph.number_of_edges()
+        self.graph.add_edge(index, index + 1)
+        return edges
+
+    return reading(read, graph=networkx.path_graph(2000))
+
+
+def node_added_to_each_graph(_):
+    def read(self, index):
+        graph = self.graphs[index]
+        graph.add_edges_from([(len(graph), node) for node in list(graph)])
+        return graph.number_of_edges()
+
+    return reading(read, graphs=[networkx.path_graph(5) for _ in range(COUNT)])
+
+
 def plotted(_):
     from matplotlib import pyplot
 
@@ -137,6 +158,8 @@ CASES = {
     boxes_in_a_data_frame: None,
     cell_set_in_a_data_frame: None,
     rows_of_a_data_frame: None,
+    edge_hidden_in_a_graph: None,
+    node_added_to_each_graph: None,
     tiles_of_lazy_images: r"dataset.images\[0\].* is an open",
     plotted: r"pyplot.*libraries.py:\d+.*Figure",
 }

@@ -299,6 +299,16 @@ def changed_on_the_line_that_names_it(_):
     return reading(read, rows=[np.ones(2) for _ in range(COUNT)])
 
 
+@pattern()
+def rows_changed_under_one_name_and_read_under_another(_):
+    def read(self, index):
+        self.rows[index] += 1
+        return self.images[index].copy()
+
+    rows = np.ones((COUNT, 2))
+    return reading(read, rows=rows, images=rows)
+
+
 ROWS = None
 
 
@@ -412,6 +422,29 @@ def scratch_list(_):
         return sum(self.pieces)
 
     return reading(read, pieces=[])
+
+
+@pattern()
+def item_taken_out_and_put_back(_):
+    def read(self, index):
+        self.items.remove(index)
+        pause()
+        others = len(self.items)
+        self.items.add(index)
+        return others
+
+    return reading(read, items=set(range(1000)))
+
+
+@pattern(r"dataset.size carries data from one call into later ones")
+def size_changed_every_few_reads(_):
+    def read(self, index):
+        if self.reads % 5 == 0:
+            self.size = self.reads
+        self.reads += 1
+        return self.size
+
+    return reading(read, reads=0, size=1)
 
 
 CURRENT = CURRENT_ROWS = None

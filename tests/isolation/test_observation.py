@@ -202,6 +202,20 @@ def test_samples_that_depend_on_earlier_ones_are_read_in_order(name, workers):
     assert len(caught) == 1
 
 
+def test_a_collate_method_that_changes_size_every_few_batches_is_reported():
+    class Data(Numbers):
+        def collate(self, samples):
+            self.batches += 1
+            if self.batches % 3 == 0:
+                self.size = random.randrange(1000)
+            return self.size
+
+    dataset = Data(40)
+    vars(dataset).update(batches=0, size=1)
+    with pytest.warns(RuntimeWarning, match="size carries data from one call into later ones"):
+        assert len(list(AioLoader(dataset, 2, collate_fn=dataset.collate))) == 20
+
+
 def test_a_write_that_begins_in_mid_pass_is_reported_and_then_prevented(monkeypatch):
     monkeypatch.setattr(observer, "_SHORTEST_PAUSE", 0.0)
     monkeypatch.setattr(observer, "_SHARE", float("inf"))

@@ -74,6 +74,7 @@ class Evaluator:
         self._reach, self._on_danger, self._on_blind_write = reach, on_danger, on_blind_write
         self._calls: dict[tuple[CodeType, int], tuple[FunctionType, list[Any]]] = {}
         """Those that a line which ran may have made, and those of the callees' neighbours."""
+        self._guards: dict[tuple[CodeType, int], frozenset[str]] = {}
         self._dropped: Expr | None = None
         self._preparing: list[tuple[Stored, Where, insides.State]] = []
         self.effects = Effects(lambda: on_danger(True))
@@ -99,6 +100,11 @@ class Evaluator:
             self._write(*self._place(target, scope), Change.REMOVE, scope)
         elif branch is not None:
             found = self._value(target, scope, looks=True)
+            tested = frozenset(part.name for part in target.walk() if part.op == "attr")
+            for line in branch.body if tested else ():
+                self._guards[scope.code, line] = tested.union(
+                    self._guards.get((scope.code, line), ())
+                )
             if _is_setting(target, scope) and (type(found) in ATOMS or callable(found)):
                 tests = {"TRUE": bool(found), "FALSE": not found, "NONE": found is None}
                 jumps = tests.get(branch.jumps_if, found is not None)
@@ -432,7 +438,9 @@ class Evaluator:
             view = self._reach.item(holder, (*key, None) if type(key) is tuple else (key, None))
         always = scope.runs and scope.line not in conditional_lines(scope.code)
         follows = always and type(key) is str and key in record.reads
-        record.note(Write(change, key, scope.where, scope.runs, follows), view is not UNKNOWN)
+        guards = self._guards.get((scope.code, scope.line), frozenset())
+        write = Write(change, key, scope.where, scope.runs, follows, guards)
+        record.note(write, view is not UNKNOWN)
 
     def _endanger(self, record: Stored, scope: Scope) -> None:
         if scope.runs and not record.own and not any(map(_is_held, self._reach.locks.values())):

@@ -219,7 +219,8 @@ class Reach:
         if record is not None and is_table(holder) and _is_column(holder, name):
             return self.add(getattr(holder, name), record, name)
         inherited = next((vars(b)[name] for b in kind.__mro__ if name in vars(b)), ABSENT)
-        if not hasattr(type(inherited), "__set__") or type(inherited) is MemberDescriptorType:
+        overrides = hasattr(type(inherited), "__set__") and hasattr(type(inherited), "__get__")
+        if not overrides or type(inherited) is MemberDescriptorType:
             part = _own_attribute(holder, name, inherited)
             if part is not ABSENT:
                 return self.add(part, record, name)

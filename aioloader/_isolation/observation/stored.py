@@ -53,6 +53,8 @@ class Write(NamedTuple):
     """Otherwise it is on a line that this call passed over, and another may reach."""
     follows_read: bool = False
     """Every call makes it, after using the value that it replaces."""
+    guards: frozenset[str] = frozenset()
+    """The attributes that decide whether its line runs."""
 
     @property
     def resets(self) -> bool:

@@ -15,6 +15,7 @@ from aioloader._isolation.private import ATOMS, CACHE, is_image, is_table
 
 _FEW_COUNTERS = 8
 _MANY_ROWS = 32
+_SETTINGS = (int, float, tuple)
 
 
 class Hazard(enum.Enum):
@@ -143,9 +144,13 @@ def _is_harmful(write: Write, record: Stored, data: Stored, changes: dict[Any, A
     if change in (Change.REMOVE, Change.CLEAR):
         # Taking work from a shared list is atomic. Evicting what another is about to read is not.
         refilled = bool(kinds & {Change.ADD, Change.FILL, Change.SET})
-        return record.element or (refilled and record.was_read(None))
+        later = record.writes[record.writes.index(write) + 1 :]
+        lent = write.ran and any(w.ran and w.change in (Change.ADD, Change.FILL) for w in later)
+        return record.element or (refilled and record.was_read(None, looks=lent))
     if change is Change.ADD:
         return record.element and record.was_read(None, looks=True)
+    if change is Change.FILL and changes and any(map(_is_edited_row, record.lineage())):
+        return True
     if not (record.was_read(write.key) or data.was_read(None if data is not record else write.key)):
         return False
     if change is Change.COUNT:
@@ -163,13 +168,24 @@ def _is_harmful(write: Write, record: Stored, data: Stored, changes: dict[Any, A
     return record.variables or not foreign or write.key is None or write.key in changes
 
 
+def _is_edited_row(record: Stored) -> bool:
+    """One of many objects, whose method was called for its effect: what that adds is no memo."""
+    foreign = not roles.is_users(type(record.value).__module__)
+    return (
+        record.told and foreign and not record.keyed and bool(record.parent and record.parent.keyed)
+    )
+
+
 def _history(record: Stored) -> Iterator[Finding]:
     """What makes a sample depend on which samples its worker had before."""
     value, kinds = record.value, {write.change for write in record.writes}
     if record.fresh or record.element:
         return
+    counters = {write.key for write in record.writes if write.change is Change.COUNT and write.ran}
     for write in record.writes:
-        if write.change is Change.ADD and isinstance(value, list | deque):
+        if write.guards & counters and write.key not in counters:  # as in multi-scale training
+            history = write.key in record.reads and type(record.before(write.key)) in _SETTINGS
+        elif write.change is Change.ADD and isinstance(value, list | deque):
             kept = bool(value or not write.ran) and Change.CLEAR not in kinds
             history = kept and record.was_read(None)
         elif write.change in (Change.SET, Change.FILL) and write.follows_read and not record.keyed:
