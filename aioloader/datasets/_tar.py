@@ -1,6 +1,5 @@
 """WebDataset's tar files: neighbours whose names agree up to the first dot are a sample."""
 
-import io
 import re
 import tarfile
 from collections.abc import Iterator
@@ -8,25 +7,12 @@ from typing import Any
 
 from aioloader._sources.parts import Broken, Record
 from aioloader.datasets._format import LARGEST_RECORD, Sequential
+from aioloader.datasets._tar_headers import Member, read_member
 
-_BLOCK = tarfile.BLOCKSIZE
-_LONGEST_HEADER = 1 << 24
 _MOST_PADDING = 1 << 17
 """More zeros than any writer adds. A download that broke off can leave them."""
 _REMEMBERED_KEYS = 1 << 14
 _METADATA = re.compile("__[^/]*__($|/)")
-
-
-class _Headers:
-    """The file as `tarfile` sees it. A damaged header may claim any size for a long name."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self.tell = file, file.tell
-
-    def read(self, size: int) -> Any:
-        if not 0 <= size <= _LONGEST_HEADER:
-            raise tarfile.HeaderError(f"a header claims {size:,} bytes")
-        return self._file.read(size)
 
 
 class Tar(Sequential):
@@ -64,19 +50,12 @@ class Tar(Sequential):
 
     def _members(
         self, file: Any, offset: int, end: int | None
-    ) -> Iterator[tuple[int, tarfile.TarInfo | None]]:
-        """Each header's offset and member, with `file` at its data. Last, the end and `None`.
-
-        `TarFile.next` would take a damaged or missing header for the end.
-        """
-        archive: Any = tarfile.TarFile(fileobj=io.BytesIO(bytes(_BLOCK)), encoding="utf-8")
-        archive.fileobj = _Headers(file)
+    ) -> Iterator[tuple[int, Member | None]]:
+        """Each header's offset and member, with `file` at its data. Last, the end and `None`."""
         while end is None or offset < end:
             try:
                 file.seek(offset)
-                member = tarfile.TarInfo.fromtarfile(archive)
-                if member.size < 0 or archive.offset <= offset:
-                    raise tarfile.HeaderError("a member has a negative size")
+                member = read_member(file, offset)
             except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
                 self._check_end(file, offset)
                 break
@@ -88,7 +67,7 @@ class Tar(Sequential):
             if member.size > LARGEST_RECORD:
                 raise self._too_large(self._place(offset))
             yield offset, member
-            offset = archive.offset
+            offset = member.end
         yield offset, None
 
     def _check_end(self, file: Any, offset: int) -> None:
@@ -111,20 +90,20 @@ class Tar(Sequential):
             seen[key] = field
 
 
-def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str] | None:
+def _key_and_field(member: Member) -> tuple[str, str] | None:
     """`None` for folders, hidden files, names with no extension and WebDataset's own metadata."""
     name = member.name
     while name.startswith("./"):
         name = name[2:]
     folder, slash, base = name.rpartition("/")
     stem, dot, field = base.partition(".")
-    if member.isdir() or not (stem and dot) or _METADATA.match(name):
+    if member.is_folder or not (stem and dot) or _METADATA.match(name):
         return None
     return folder + slash + stem, field.lower()
 
 
-def _problem(member: tarfile.TarInfo, repeats: bool) -> str | None:
-    if member.issparse() or not member.isreg():
+def _problem(member: Member, repeats: bool) -> str | None:
+    if not member.is_file:
         return (
             "is a link or a sparse file. Make the archive with --dereference and "
             "--hard-dereference, and without --sparse"
