@@ -61,7 +61,7 @@ class _Replay:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:  # a damaged header may claim any size for a name
             raise tarfile.HeaderError(f"a header claims {size:,} bytes")
-        data = self._read.read(size)
+        data: bytes = self._read.read(size)
         data += self._file.read(size - len(data))
         self._offset += len(data)
         return data
