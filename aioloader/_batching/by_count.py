@@ -13,7 +13,7 @@ def group_of(items: list[Item]) -> Item:
 
 class CountBatcher(Window):
     def __init__(self, count: int, drop_last: bool, max_wait: float | None) -> None:
-        self._count, self._least = count, count if drop_last else 1
+        self.count, self._least = count, count if drop_last else 1
         self._max_wait = max_wait
         self._items: list[Item] = []
 
@@ -21,9 +21,9 @@ class CountBatcher(Window):
         self._items.append(item)
 
     def take(self, flush: bool) -> Item | None:
-        if len(self._items) < (self._least if flush else self._count):
+        if len(self._items) < (self._least if flush else self.count):
             return None
-        items, self._items = self._items[: self._count], self._items[self._count :]
+        items, self._items = self._items[: self.count], self._items[self.count :]
         return group_of(items)
 
     def deadline(self) -> float | None:

@@ -33,6 +33,7 @@ from aioloader._sources.map_style import MapSource
 from aioloader._sources.reader import Settings, StreamReader
 from aioloader._sources.sharded import PartFetchStep, ShardSource, ShardStep
 from aioloader._sources.stream import ReadStep, StreamSource
+from aioloader._sources.whole_batches import WholeBatches
 from aioloader._stages.chain import Function, Ordered
 from aioloader._stages.flat_map import FlatMapStep, Flattener
 from aioloader._stages.map import AsyncMapStep, MapStep, RemoteMapStep
@@ -66,6 +67,8 @@ class Assembly:
         self._parts = _cut(spec)
         segments = sum(isinstance(part, list) for part in self._parts) + self._regroups
         self._most_bytes = spec.options.max_buffer_bytes / segments
+        self._cuts = spec.shape.sharded and spec.sampling.layout == ("batches",)
+        """No stage holds samples back, so the source's blocks can be cut into batches."""
         self.on_demand = (
             spec.shape.sync
             and spec.options.num_workers == 0
@@ -222,6 +225,9 @@ class Assembly:
         def held() -> float:
             return sum([window.size for window in windows.values()])
 
+        cutter = None
+        if isinstance(source, ShardSource) and isinstance(batcher, CountBatcher) and self._cuts:
+            cutter = WholeBatches(source, batcher, self._routes[-1], scheduler)
         routes = iter(self._routes)
         entries: Iterator[Entry] = iter(())
         for part in [*self._parts, "batch"]:
@@ -236,7 +242,7 @@ class Assembly:
                 slots = Segment(scheduler, route.segment, blocks, True).slots(_entries_of, held)
             else:
                 slots = Segment(scheduler, 0, source.blocks(), not spec.shape.stream).slots(
-                    source.entries, held
+                    (cutter or source).entries, held
                 )
             if part and part[-1].yields:
                 name, endless = part[-1].name, source if spec.sampling.endless else None
@@ -244,7 +250,9 @@ class Assembly:
             else:
                 entries = samples_of(slots)
         route = next(routes)
-        last = Segment(scheduler, route.segment, batches_of(entries, route), sizes_vary=True)
+        batches = batches_of(entries, route)
+        batches = cutter.merged(batches) if cutter else batches
+        last = Segment(scheduler, route.segment, batches, sizes_vary=True)
         on_close = self._background.stop if self._background else None
         return Pipeline(source, last, batcher, work_inline, self.on_demand, on_close)
 
@@ -254,7 +262,8 @@ class Assembly:
         lookahead = self.lookaheads[segment]
         if self.on_demand or options.prefetch_factor or options.rate or options.guarded:
             return lambda: planned
-        return lambda: max(planned, lookahead.roomy_block())
+        unit = planned if self._cuts else 1
+        return lambda: max(planned, lookahead.roomy_block() // unit * unit)
 
     def _windows(self) -> dict[str, Window]:
         ordered = [part for part in self._parts if isinstance(part, Ordered)]

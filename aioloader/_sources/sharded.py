@@ -208,6 +208,10 @@ class ShardSource:
         self.progress = SourceProgress(shards=mark.progress)
         return self.progress
 
+    def restores(self, block: Block) -> bool:
+        """Whether its samples were taken before the checkpoint that this pass began at."""
+        return block.number < len(self._again)
+
     def entries(self, block: Block) -> Iterator[tuple[int, Item | Notice | Restored]]:
         progress, lot = self.taken(block), Lot(block.positions, block.indices)
         origins = [Origin(lot, slot) for slot in block.slots]

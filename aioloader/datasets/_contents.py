@@ -45,6 +45,10 @@ class Contents(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def has(self, start: int, end: int) -> bool:
+        """Whether those bytes can be read without waiting for a store."""
+        return 0 <= start < end <= self.size
+
     def pass_over(self, offset: int) -> None:  # noqa: B027
         """Nothing before `offset` will be read."""
 

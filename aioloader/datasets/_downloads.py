@@ -196,6 +196,14 @@ class Download(Contents):
             self._trust += len(chunk.data)
         return chunk
 
+    def has(self, start: int, end: int) -> bool:
+        while (chunk := self._planned(start)) and (future := chunk.future) and future.done():
+            if future.cancelled() or future.exception():
+                break
+            if (start := chunk.end) >= end:
+                return True
+        return False
+
     def _is_due(self, chunk: _Chunk) -> bool:
         return chunk in self._requested or chunk is self._unrequested[0]
 

@@ -1,20 +1,26 @@
 """Parquet, a few pages of each wanted column at a time."""
 
 import bisect
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aioloader._sources.parts import Record
+from aioloader._sources.parts import Record, Setting
 from aioloader.datasets._contents import Contents, Reader
 from aioloader.datasets._downloads import Fetch, Plan, Range
 from aioloader.datasets._format import LARGEST_RECORD, Format, Misread, Wanted
+from aioloader.datasets._parquet_ahead import Ahead
 
 _USUAL_FOOTER = 1 << 14
 _BATCH_BYTES, _MOST_BATCH_ROWS = 1 << 20, 1024
 _BUFFER_BYTES = 1 << 18
+_WORTH_A_THREAD = 1 << 18
+_GROUPS_IN_MEMORY = 16
+"""Each of the files that a shuffle draws from has one that is being read, and the next."""
 
 
 class _Group(NamedTuple):
@@ -24,13 +30,15 @@ class _Group(NamedTuple):
     rows: range
     wanted: Sequence[int]
     ranges: list[Range]
-    row_bytes: float
+    size: int
+    """Of the wanted columns, uncompressed."""
 
 
 class Parquet(Format):
-    def __init__(self, wanted: Wanted, columns: Sequence[str] | None) -> None:
+    def __init__(self, wanted: Wanted, columns: Sequence[str] | None, setting: Setting) -> None:
         super().__init__(wanted)
-        self._columns = columns
+        self._columns, self._background = columns, setting.background
+        self._most_ahead = setting.most_bytes / _GROUPS_IN_MEMORY
         self._metadata: Any = None
 
     async def plan(self, size: int, fetch: Fetch) -> Plan:
@@ -62,23 +70,39 @@ class Parquet(Format):
             if some := _among(wanted, rows):
                 columns = [group.column(number) for number in numbers]
                 size = sum(column.total_uncompressed_size for column in columns)
-                yield _Group(index, rows, some, list(map(_range_of, columns)), size / len(rows))
+                yield _Group(index, rows, some, list(map(_range_of, columns)), size)
 
     def records(self, contents: Contents) -> Iterator[Record]:
         try:
-            file = pq.ParquetFile(
-                Reader(contents),
-                metadata=self._metadata,
-                buffer_size=_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+            file = _opened(Reader(contents), self._metadata, _BUFFER_BYTES)
         except (pa.ArrowException, OSError) as error:
             raise self._corrupt(f"offset {contents.size}, its end", error) from None
         self._check_columns(file)
-        for group in self._groups(file.metadata):
+        self._metadata, ahead = file.metadata, None
+        groups = itertools.chain(self._groups(file.metadata), [None])
+        for group, following in itertools.pairwise(groups):
+            assert group is not None
             contents.pass_over(min(group.ranges, default=(0, 0))[0])
-            yield from self._rows(file, group)
+            batches, ahead = ahead and ahead.batches(), None
+            for records in self._rows(batches or self._batches(file, group), group):
+                ahead = ahead or (following and self._begun(contents, following))
+                yield from records
+
+    def _begun(self, contents: Contents, group: _Group) -> Ahead | None:
+        """A large row group is left to stream, and one that has not arrived is not waited for."""
+        size = max(group.size, sum(end - start for start, end in group.ranges))
+        fits = _WORTH_A_THREAD <= size <= self._most_ahead
+        if not (fits and all(itertools.starmap(contents.has, group.ranges))):
+            return None
+        decode = functools.partial(self._decode, group)
+        return Ahead(contents, group.ranges, decode, self._background, self._most_ahead)
+
+    def _decode(self, group: _Group, source: Any) -> Iterator[Any]:
+        return self._batches(_opened(source, self._metadata, 0), group)
+
+    def _batches(self, file: Any, group: _Group) -> Iterator[Any]:
+        count = min(max(_BATCH_BYTES * len(group.rows) // (group.size or 1), 1), _MOST_BATCH_ROWS)
+        yield from file.iter_batches(count, [group.number], self._columns, use_threads=False)
 
     def _check_columns(self, file: Any) -> None:
         """pyarrow would leave out a column that is not there."""
@@ -89,11 +113,9 @@ class Parquet(Format):
                     f"{self._name} has no column {name!r}; it has {file.schema_arrow.names!r:.600}"
                 )
 
-    def _rows(self, file: Any, group: _Group) -> Iterator[Record]:
-        if group.row_bytes > LARGEST_RECORD:
+    def _rows(self, batches: Iterator[Any], group: _Group) -> Iterator[Iterator[Record]]:
+        if group.size > LARGEST_RECORD * len(group.rows):
             raise self._too_large(f"row {group.rows.start}")
-        count = int(min(max(_BATCH_BYTES / (group.row_bytes or 1), 1), _MOST_BATCH_ROWS))
-        batches = file.iter_batches(count, [group.number], self._columns, use_threads=False)
         at = group.rows.start
         while at <= group.wanted[-1]:
             try:
@@ -107,8 +129,17 @@ class Parquet(Format):
             if values is None:
                 raise self._too_large(f"row {at} or soon after")
             at += batch.num_rows
-            for number, value in zip(some, values, strict=True):
-                yield number, 0, 0, value
+            yield zip(some, itertools.repeat(0), itertools.repeat(0), values)
+
+
+def _opened(source: Any, metadata: Any, buffer_bytes: int) -> Any:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        buffer_size=buffer_bytes,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
 
 
 def _values(batch: Any, numbers: Sequence[int], first: int) -> list[Any] | None:

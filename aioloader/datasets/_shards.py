@@ -93,7 +93,7 @@ class Shards(Sharded):
         if kind == "parquet":
             from aioloader.datasets._parquet import Parquet  # needs an optional package
 
-            return Parquet(wanted, self._columns)
+            return Parquet(wanted, self._columns, setting)
         return (Tar if kind == "tar" else JsonLines)(wanted, compression)
 
     def __iter__(self) -> Iterator[Any]:

@@ -61,8 +61,8 @@ class _Replay:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:  # a damaged header may claim any size for a name
             raise tarfile.HeaderError(f"a header claims {size:,} bytes")
-        data: bytes = self._read.read(size)
-        data += self._file.read(size - len(data))
+        kept = self._read.read(size)
+        data: bytes = kept + self._file.read(size - len(kept))
         self._offset += len(data)
         return data
 

@@ -16,12 +16,14 @@ from obstore.store import LocalStore, MemoryStore
 from torch.utils.data import DataLoader
 
 from aioloader import AioLoader
-from aioloader.datasets import Shards
+from aioloader.datasets import Shards, _parquet
+from aioloader.datasets._parquet_ahead import Ahead
 from tests.integration.shard_files import (
     SUFFIXES,
     loader_of,
     number,
     numbers_in,
+    payload,
     samples_in,
     write,
     write_many,
@@ -119,6 +121,32 @@ def test_parquet_rows_are_pyarrows(root, tmp_path):
         list(loader)
 
 
+@pytest.mark.parametrize("kind", ["sound", "damaged", "dictionary"])
+def test_row_groups_that_are_decoded_ahead_give_what_streamed_ones_give(
+    root, tmp_path, monkeypatch, kind
+):
+    texts = [payload(n // 1000 if kind == "dictionary" else n, 4000) for n in range(6000)]
+    rows = [{"n": n, "text": text, "id": payload(n, 300)} for n, text in enumerate(texts)]
+    options = {"row_group_size": 1000, "write_batch_size": 50, "write_page_checksum": True}
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "x.parquet", **options)
+    if kind == "damaged":
+        data = bytearray(path.read_bytes())
+        data[len(data) * 3 // 5] ^= 1
+        path.write_bytes(data)
+    begun = []
+    monkeypatch.setattr(_parquet, "Ahead", lambda *given: begun.append(1) or Ahead(*given))
+
+    def read(room):
+        shards, options = Shards(f"{root}/x.parquet"), {"max_buffer_bytes": room * 64}
+        return flat(AioLoader(shards, 50, collate_fn=list, on_error="drop", **options))
+
+    streamed = read(1 << 17)
+    assert not begun and streamed == rows[: len(streamed)]
+    assert len(streamed) in (range(3001, 4000) if kind == "damaged" else [6000])
+    assert read(1 << 20 if kind == "dictionary" else 8 << 20) == streamed
+    assert begun or root.startswith("http")  # where it depends on what has arrived
+
+
 def test_read_takes_any_file_and_may_seek(root, tmp_path):
     def rows(file):
         yield from csv.DictReader(io.TextIOWrapper(file, "utf-8"))
@@ -169,6 +197,31 @@ def test_a_bad_line_fails_alone_and_in_its_place(tmp_path):
     with pytest.raises(ValueError, match=r"line 5: .* UTF-8"):
         next(batches)
     assert list(batches) == [3]
+
+
+@pytest.mark.parametrize("bad", [(), (0,), (7,), (8,), (8, 9, 10, 11), (50, 131, 299)])
+@pytest.mark.parametrize("fails_in", ["file", "stage"])
+def test_batches_stay_full_and_failures_keep_their_place(tmp_path, bad, fails_in):
+    lines = ["{" if n in bad and fails_in == "file" else str(n) for n in range(300)]
+    (path := tmp_path / "x.jsonl").write_text("\n".join(lines))
+
+    def check(n):
+        if n in bad:
+            raise ValueError(n)
+        return n
+
+    def loader():
+        return AioLoader(Shards(path), 4, transform=[check], collate_fn=list, on_error="drop")
+
+    good, first, batches = [n for n in range(300) if n not in bad], loader(), []
+    for batch in first:
+        batches.append(batch)
+        if len(batch) == 4:
+            assert len(first.stats().failures) == sum(n < batch[-1] for n in bad)
+        if len(batches) in (2, 41):
+            (resumed := loader()).load_state_dict(first.state_dict())
+            assert flat(batches) + flat(resumed) == good
+    assert batches == [good[at : at + 4] for at in range(0, len(good), 4)]
 
 
 def test_a_damaged_tar_header_is_not_taken_for_the_end(tmp_path):
