@@ -15,7 +15,8 @@ from aioloader._sources.sharded import iterate
 class Mix(Sharded):
     """Interleaves datasets of any kind, in proportions that hold over every stretch of a pass.
 
-    A pass ends when the first part runs out. With `steps=`, that part starts a new round instead.
+    A pass ends when any part runs out. With `steps=`, that part starts a new round instead, and
+    with `even=False` the others go on to their ends.
 
     Args:
         datasets: `Shards`, map-style or iterable datasets, sync or async, or other mixes.
@@ -64,8 +65,9 @@ class Mix(Sharded):
         )
         return derive(*parts, *(f"{share:.12g}" for share in self._proportions))
 
-    def contents(self) -> int:
-        return derive(*(leaf.contents() for leaf in self._leaves if is_sharded(leaf)))
+    def contents(self) -> int | None:
+        digests = [leaf.contents() for leaf in self._leaves if is_sharded(leaf)]
+        return None if None in digests else derive(*digests)
 
     def look_again(self) -> None:
         for leaf in filter(is_sharded, self._leaves):

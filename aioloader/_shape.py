@@ -47,8 +47,8 @@ class Sharded(IterableDataset[Any]):
         """A digest of what a checkpoint's numbers refer to."""
         raise NotImplementedError
 
-    def contents(self) -> int:
-        """A digest of the files' sizes or versions, which is kept until `look_again`."""
+    def contents(self) -> int | None:
+        """A digest of sizes or versions, kept until `look_again`. `None` if a file is missing."""
         raise NotImplementedError
 
     def look_again(self) -> None:

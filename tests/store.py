@@ -115,8 +115,9 @@ class _FileHandler(_Handler):
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", str(size))
         self.send_header("Content-Range", f"bytes {first}-{first + size - 1}/{status.st_size}")
-        self.send_header("ETag", f'"{status.st_mtime_ns}-{status.st_size}"')
-        self.send_header("Last-Modified", formatdate(status.st_mtime, usegmt=True))
+        if store.versions:
+            self.send_header("ETag", f'"{status.st_mtime_ns}-{status.st_size}"')
+            self.send_header("Last-Modified", formatdate(status.st_mtime, usegmt=True))
         self.end_headers()
         self.close_connection = fault == "truncate"
         if self.command == "GET" and size:
@@ -132,6 +133,7 @@ class FileStore(Store):
     """Serves a folder by ranges. `fault(name, attempt)` may also return "403"."""
 
     handler = _FileHandler
+    versions = True
 
     def __init__(self, folder, fault=lambda name, attempt: None, latency=lambda: 0):
         super().__init__(fault)

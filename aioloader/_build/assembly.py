@@ -132,7 +132,9 @@ class Assembly:
     def _with_fetch(self, route: Route, queues: list[StageQueue], gathers: bool) -> Route:
         spec, options = self._spec, self._spec.options
         if self._background is not None:
-            read = ShardStep(queues[0], self._opening.cursor, options, self._background)
+            read = ShardStep(
+                queues[0], self._opening.cursor, options, self._background, spec.sampling.block
+            )
             return route._replace(steps=(read, *route.steps))
         if spec.shape.stream:
             marks = self._opening.cursor.progress.source.streams

@@ -1,5 +1,6 @@
 """Makes one rank's checkpoint of a sharded dataset from those of all the ranks that saved."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.cursor import Cursor, Progress, SourceProgress
 from aioloader._plan.fitting import check_alike
 from aioloader._plan.held import Held, Lot
-from aioloader._plan.pieces import PartProgress, ShardProgress, dealt_again
+from aioloader._plan.pieces import Address, PartProgress, ShardProgress, dealt_again
 from aioloader._stages.chain import Ordered
 from aioloader._stages.flat_map import Flattener
 
@@ -87,24 +88,48 @@ def _progress(cursors: Sequence[Cursor], spec: Spec) -> Progress:
         )
     shards = dealt_again([_shards(cursor) for cursor in cursors], catalog.files, rank, world)
     adopted = [cursor.progress for cursor in cursors[rank::world]]
-    held = [progress.held for progress in adopted if progress.held is not None]
     return Progress(
         SourceProgress(shards=shards),
-        _joined(held, spec) if held else None,
+        _held([cursor.progress.held for cursor in cursors], spec),
         errors=sum(progress.errors for progress in adopted),
         steps=cursors[0].progress.steps,
     )
 
 
-def _joined(ranks: Sequence[Held], spec: Spec) -> Held:
+def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
+    rank, world = spec.sampling.rank, spec.sampling.world
+    everyone, adopted = list(filter(None, ranks)), list(filter(None, ranks[rank::world]))
+    lots = [held.lots[0] for held in everyone]
+    addresses = {at: a for lot in lots for at, a in zip(lot.positions, lot.indices, strict=True)}
+    unused = {position: addresses[position] for held in everyone for position in held.pending}
+    pending = _share_of(unused, rank, world)
+    if not (adopted or pending):
+        return None
     holding = [stage for stage in spec.stages if isinstance(stage, Ordered) or stage.yields]
     stages: list[Any] = [s.stage.open(0) if isinstance(s, Ordered) else Flattener for s in holding]
     stages.append(BudgetBatcher if spec.options.budget else CountBatcher)
-    by_stage = zip(stages, zip(*(held.snapshots for held in ranks), strict=True), strict=True)
-    lots = [held.lots[0] for held in ranks]
-    addresses = {at: a for lot in lots for at, a in zip(lot.positions, lot.indices, strict=True)}
+    kept = [at for held in adopted for at in held.lots[0].positions if at not in unused]
+    positions = [*dict.fromkeys(kept), *pending]
     return Held(
-        tuple(stage.joined(snapshots) for stage, snapshots in by_stage),
-        tuple(position for held in ranks for position in held.pending),
-        (Lot(list(addresses), list(addresses.values())),),
+        tuple(
+            stage.joined([held.snapshots[number] for held in adopted])
+            for number, stage in enumerate(stages)
+        ),
+        pending,
+        (Lot(positions, [addresses[at] for at in positions]),),
+    )
+
+
+def _share_of(samples: dict[int, Address], rank: int, world: int) -> tuple[int, ...]:
+    """A stretch of each round's, so that earlier rounds come first and a mix stays mixed."""
+    first: dict[int, int] = {}
+    for address in samples.values():
+        first[address.part] = min(address.round, first.get(address.part, address.round))
+    rounds = defaultdict[int, list[int]](list)
+    for position, address in samples.items():
+        rounds[address.round - first[address.part]].append(position)
+    return tuple(
+        position
+        for _, some in sorted(rounds.items())
+        for position in some[len(some) * rank // world : len(some) * (rank + 1) // world]
     )

@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aioloader._errors import warn
 from aioloader._isolation import generators
 from aioloader._options import Options
 from aioloader._plan import checkpoint, libraries, own_state
@@ -15,6 +16,7 @@ from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.pieces import PartProgress, ShardProgress
 from aioloader._plan.sampling import Sampling
 from aioloader._seeds import derive
+from aioloader._shape import is_sharded
 
 
 class Subject(NamedTuple):
@@ -56,6 +58,8 @@ class Epochs:
         self._sampler_epoch = 0
         self._loaded_epoch = 0
         self._sampler_is_behind = False
+        self._barely_read: tuple[int, ...] = ()
+        """The parts of which the last pass finished no file."""
 
     def tell(self, epoch: int, subject: Subject) -> None:
         subject.sampling.set_epoch(epoch)
@@ -123,6 +127,7 @@ class Epochs:
         marks = tuple(ReaderMark(snapshot=Snapshot(0, s, ended=True)) for s in self.carried)
         source = SourceProgress(streams=marks) if stream else SourceProgress(copies=self.carried)
         if (catalog := sampling.catalog) is not None:
+            self._warn_if_barely_read(dataset)
             order = derive(options.seed or 0, epoch) if sampling.split else key
             parts = (PartProgress(),) * len(catalog.files)
             source = SourceProgress(shards=ShardProgress(order, catalog.shuffled, parts))
@@ -147,6 +152,16 @@ class Epochs:
             progress=Progress(source),
         )
 
+    def _warn_if_barely_read(self, dataset: Any) -> None:
+        parts, self._barely_read = self._barely_read, ()
+        for part in parts:
+            if is_sharded(shards := dataset.leaves[part]):
+                warn(
+                    f"steps= ended the last pass before any file of {shards!r} was read to its "
+                    "end. Each pass starts at the beginning of its files, so their later samples "
+                    "will never come. Make steps= the length of the whole run, or use smaller files"
+                )
+
     def peek(self, sampling: Sampling) -> "Epochs":
         """A copy that has heard what the sampler was told, for answers that change nothing."""
         twin = copy.copy(self)
@@ -164,6 +179,9 @@ class Epochs:
         if self.current is cursor:
             self.current, self._apart = None, cursor.apart or not handed_back
             self.carried, self.completed = carried, True
+            shards = cursor.progress.source.shards
+            if shards and shards.shuffled and cursor.counts_steps:
+                self._barely_read = shards.barely_read()
 
     def _listen(self, sampling: Sampling) -> None:
         """Take up an epoch that a framework has set on the sampler only."""
@@ -208,7 +226,7 @@ class Epochs:
             sampler_state=None,
             cursor=None,
             dataset_epoch=None if stale else self.dataset_epoch,
-            files=sampling.catalog.fingerprint() if sampling.catalog else None,
+            files=sampling.catalog.fingerprints()[0] if sampling.catalog else None,
         )
         if cursor is None:
             return replace(

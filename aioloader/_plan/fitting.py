@@ -13,7 +13,7 @@ def check_alike(
 ) -> None:
     """Raise unless `saved` is from a loader like this one, on whatever rank."""
     cursor, catalog = saved.cursor, sampling.catalog
-    if saved.files != (catalog.fingerprint() if catalog else None):
+    if saved.files not in (catalog.fingerprints() if catalog else [None]):
         raise ValueError(
             "the state is from other data: a file has been added, removed, renamed or changed, or "
             "a Mix has other parts or weights. To start an epoch of the new data, use set_epoch() "

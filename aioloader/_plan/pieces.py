@@ -23,11 +23,13 @@ class Catalog(NamedTuple):
     identity: int
     """A digest of the files' names and of the weights."""
     shuffled: bool
-    contents: Callable[[], int]
+    contents: Callable[[], int | None]
     """Gives a digest of what else is known of the files. It may have to look at each."""
 
-    def fingerprint(self) -> int:
-        return derive(self.identity, self.contents())
+    def fingerprints(self) -> tuple[int, int]:
+        """What a state has if it is saved now, and if it was saved while a file was missing."""
+        contents, names = self.contents(), derive(self.identity)
+        return names if contents is None else derive(self.identity, contents), names
 
 
 class Piece(NamedTuple):
@@ -103,6 +105,14 @@ class ShardProgress(NamedTuple):
             order = Permutation(files, derive(self.seed, "files", part), 0, round)[order]
         pieces = tuple(Piece(round, file) for file in order.tolist())
         return pieces if files >= world else deal(pieces, rank, world)
+
+    def barely_read(self) -> tuple[int, ...]:
+        """The parts of which every file that has been opened is still open."""
+        return tuple(
+            number
+            for number, own in enumerate(self.parts)
+            if not own.round and own.queue is None and 0 < own.begun == len(own.lanes)
+        )
 
     def queue(self, part: int, files: int, rank: int, world: int) -> tuple[Piece, ...]:
         own = self.parts[part]

@@ -29,6 +29,8 @@ class Share(NamedTuple):
     rank: int
     world: int
     endless: bool
+    exhaustive: bool = False
+    """When one part runs out, the others go on."""
 
 
 class _Lane:
@@ -84,6 +86,8 @@ class _PartReader:
         self._lanes: list[_Lane] = []
         self._upcoming: deque[_Lane] = deque()
         self.round_size: int | None = None
+        self.rounds = 0
+        """How many it has ended."""
 
     def progress(self) -> PartProgress:
         lanes = self._resumed or tuple(lane.rest() for lane in self._lanes)
@@ -131,6 +135,7 @@ class _PartReader:
                     "no sample that can be read"
                 )
             self._round, self._given, self._begun = self._round + 1, None, 0
+            self.rounds += 1
             self._queue = self._start.share(self._number, self._files, self._round, *share[:2])
             self.open()
 
@@ -179,12 +184,16 @@ class Interleaver:
         start: ShardProgress,
         share: Share,
     ) -> None:
-        self._parts, self._weights, self._start = parts, weights, start
+        self._parts, self._weights, self._start, self._share = parts, weights, start, share
         self._readers = [_PartReader(p, n, files[n], start, share) for n, p in enumerate(parts)]
 
     def progress(self) -> ShardProgress:
         """After the samples that have been yielded."""
         return self._start._replace(parts=tuple(reader.progress() for reader in self._readers))
+
+    @property
+    def rounds(self) -> int:
+        return sum([reader.rounds for reader in self._readers])
 
     @property
     def round_size(self) -> int | None:
@@ -211,9 +220,22 @@ class Interleaver:
             return (self._readers[number].taken + 0.5) / self._weights[number], number
 
         heap = sorted(map(due, range(len(streams))))
-        while (sample := next(streams[heap[0][1]], False)) is not False:
-            heapq.heapreplace(heap, due(heap[0][1]))
-            yield sample  # type: ignore[misc]
+        while heap:
+            if (sample := next(streams[number := heap[0][1]], False)) is not False:
+                heapq.heapreplace(heap, due(number))
+                yield sample  # type: ignore[misc]
+            elif self._share.exhaustive:
+                heapq.heappop(heap)
+            else:
+                return self._check_not_empty(number)
+
+    def _check_not_empty(self, part: int) -> None:
+        progress = self._readers[part].progress()
+        if self._share.world == 1 and progress.queue is None and not progress.taken:
+            raise ValueError(
+                f"part {part} of the Mix has no samples, which would end the pass at once. Leave "
+                "it out, or give it a weight of 0"
+            )
 
     def reopen(self, addresses: Sequence[Address]) -> Iterator[Sample]:
         """Begin to fetch samples that were taken before a checkpoint. They come in any order."""

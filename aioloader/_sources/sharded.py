@@ -87,18 +87,21 @@ class ShardStep(Step):
     skippable = False
 
     def __init__(
-        self, queue: StageQueue, cursor: Cursor, options: Options, background: Background
+        self, queue: StageQueue, cursor: Cursor, options: Options, background: Background, unit: int
     ) -> None:
+        """A block may end after any multiple of `unit` samples."""
         super().__init__(("fetch",), queue)
         start = cursor.progress.source.shards
         assert start is not None
-        self._start, self._share = start, Share(cursor.rank, cursor.world, cursor.counts_steps)
+        self._start = start
+        self._share = Share(cursor.rank, cursor.world, cursor.counts_steps, not options.even)
         most_bytes = min(options.max_buffer_bytes / 4, _MOST_BYTES_AHEAD)
         self._setting = Setting(0, 0, start.shuffled, options.isolate_rng, most_bytes, background)
         self._held: Held | None = cursor.progress.held
         self._reader: Interleaver | None = None
         self._samples: Iterator[Sample | None] = iter(())
         self._kept: dict[int, Sample] = {}
+        self._unit, self._streak = unit, 0
 
     def run(self, job: Job, worker: Worker) -> Outcome:
         began, request = perf_counter(), job.block.mark
@@ -129,16 +132,22 @@ class ShardStep(Step):
         return reader
 
     def _take(self, reader: Interleaver, count: int) -> tuple[list[Sample], Reached]:
+        """Blocks start small, and again with each round. At another world size, the rest of a
+        block comes before all that is unread, so it should be short and from one round.
+        """
         samples: list[Sample] = []
-        ended, broken = True, None
+        ended, broken, unit, rounds = True, None, self._unit, reader.rounds
+        count = min(count, max(self._streak // unit, 1) * unit)
         for sample in self._samples:
             if sample is not None and type(sample[2]) is Broken:
                 broken = sample[1], sample[2]
             elif sample is not None:
                 samples.append(sample)
-            if broken or len(samples) == count or (sample is None and samples):
+            full = len(samples) == count or (not len(samples) % unit and reader.rounds > rounds)
+            if broken or (samples and (full or sample is None)):
                 ended = False
                 break
+        self._streak = 0 if reader.rounds > rounds else self._streak + len(samples)
         return samples, Reached(reader.progress(), ended, reader.round_size, broken)
 
 

@@ -33,7 +33,8 @@ class WholeBatches:
                 self._pending = True
                 yield entry
             return
-        for self._cut in self._batches_in(block):
+        for batch in self._batches_in(block):
+            self._cut = batch
             yield -1, Signal.WAIT
 
     def merged(self, batched: Iterator[Block | Signal]) -> Iterator[Block | Signal]:

@@ -69,7 +69,8 @@ class _Buffer(Window):
 
     @staticmethod
     def joined(snapshots: Sequence[Any]) -> Any:
-        return snapshots[0][0], tuple(key for _, keys in snapshots for key in keys)
+        count = snapshots[0][0] if snapshots else 0
+        return count, tuple(key for _, keys in snapshots for key in keys)
 
     def needs(self, saved: Any, wanted: set[Any]) -> set[Any]:
         return wanted.union(saved[1])

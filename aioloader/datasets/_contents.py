@@ -113,12 +113,9 @@ class OnDisk(Contents):
             raise Stopped
         self._handle.seek(offset)
         count: int = self._handle.readinto(buffer)
-        if not count or (offset + count >= self.size and self._has_changed()):
+        if not count or not self._version.is_like(local_version(os.fstat(self._handle.fileno()))):
             raise self._file.changed()
         return count
-
-    def _has_changed(self) -> bool:
-        return local_version(os.fstat(self._handle.fileno())) != self._version
 
     def close(self) -> None:
         if self._handle is not None:

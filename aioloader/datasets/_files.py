@@ -1,11 +1,12 @@
 """One file on disk or in a store: which version it is, and any range of its bytes."""
 
 import asyncio
+import itertools
 import os
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from obstore.store import LocalStore, ObjectStore
@@ -46,23 +47,27 @@ class File(ABC):
 
     async def whole(self) -> tuple[Version, memoryview]:
         version = await self.head()
-        return version, await self.get(0, version.size, version) if version.size else memoryview(
-            b""
-        )
+        data = await self.get(0, version.size, version) if version.size else memoryview(b"")
+        return version, data
 
     async def stamp(self, version: Version) -> int:
         """What a checkpoint knows the contents by."""
-        return derive(version.size, version.tag or str(version.modified))
+        if version.tag or version.modified:
+            return derive(version.size, version.tag or str(version.modified))
+        samples = (self.get(*each, version) for each in _sampled(version.size))
+        return _stamp_of(version.size, await asyncio.gather(*samples))
 
     def changed(self) -> Changed:
         return Changed(f"{self.name} changed while it was being read; start the epoch again")
 
 
 def file_in(store: ObjectStore, key: str, name: str | None = None) -> File:
-    if not ODD_KEY.search(key):
-        return StoredFile(store, key, name)
-    if isinstance(store, LocalStore):
+    odd = ODD_KEY.search(key)
+    # Only the store knows what a relative prefix stood for when it was made.
+    if isinstance(store, LocalStore) and (odd or os.path.isabs(store.prefix or "/")):
         return LocalFile(os.path.join(store.prefix or "/", key))
+    if not odd:
+        return StoredFile(store, key, name)
     if _aws.can_reach(store):
         return OddS3File(store, key, name)
     raise ValueError(
@@ -167,7 +172,7 @@ class LocalFile(File):
             with open(self.name, "rb") as file:
                 file.seek(start)
                 data = file.read(end - start)
-                if local_version(os.fstat(file.fileno())) != version:
+                if not version.is_like(local_version(os.fstat(file.fileno()))):
                     raise self.changed()
             return memoryview(data)
 
@@ -182,14 +187,28 @@ class LocalFile(File):
 
 
 def local_version(status: os.stat_result) -> Version:
-    return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}", status.st_mtime)
+    """A copy may restore mtime, so a cache also goes by ctime. `chmod` moves that, harmlessly."""
+    return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}", status.st_ctime)
 
 
 def local_stamp(file: Any, size: int) -> int:
     """By samples of the contents and not by the time, so that a copy on another host is alike."""
-    checksum, last = 0, max(0, size - _SAMPLE_BYTES)
-    count = min(_SAMPLES, size // _SAMPLE_BYTES + 1)
-    for number in range(count):
-        file.seek(last * number // max(1, count - 1))
-        checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+
+    def read(start: int, end: int) -> Any:
+        file.seek(start)
+        return file.read(end - start)
+
+    return _stamp_of(size, itertools.starmap(read, _sampled(size)))
+
+
+def _sampled(size: int) -> list[tuple[int, int]]:
+    count, last = min(_SAMPLES, size // _SAMPLE_BYTES + 1), max(0, size - _SAMPLE_BYTES)
+    starts = [last * number // max(1, count - 1) for number in range(count if size else 0)]
+    return [(start, min(start + _SAMPLE_BYTES, size)) for start in starts]
+
+
+def _stamp_of(size: int, samples: Iterable[bytes | memoryview]) -> int:
+    checksum = 0
+    for sample in samples:
+        checksum = zlib.crc32(sample, checksum)
     return derive(size, checksum)

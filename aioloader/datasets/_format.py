@@ -4,7 +4,7 @@ import gzip
 import io
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aioloader._isolation.rng_context import RngContext
@@ -117,10 +117,19 @@ class Custom(Format):
 
     def records(self, contents: Contents) -> Iterator[Record]:
         file = contents.stream()
-        items = numbered(lambda: self._function(file), self._context)
+        items = numbered(lambda: _samples_of(self._function(file)), self._context)
         try:
             yield from selected(items, self._piece, self._only)
         except Exception as error:
             offset = "" if file.closed else f", at offset {file.tell()}"
             error.add_note(f"aioloader: read= was reading {self._name}{offset}")
             raise
+
+
+def _samples_of(result: Iterable[Any] | None) -> Iterable[Any]:
+    if isinstance(result, str | bytes | bytearray | memoryview | Mapping | None):
+        raise Misread(
+            f"read= returned a {type(result).__name__}, and must yield samples. For one sample a "
+            "file, write yield in place of return"
+        )
+    return result

@@ -8,7 +8,7 @@ from typing import Any
 from aioloader._sources.parts import Broken, Record
 from aioloader.datasets._contents import Contents
 from aioloader.datasets._downloads import Fetch, Plan
-from aioloader.datasets._format import LARGEST_RECORD, Sequential
+from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
 
 _LINE_END_BYTES = 1 << 16
 """What is downloaded past a rank's part of a file, for the rest of its last line."""
@@ -58,6 +58,19 @@ class JsonLines(Sequential):
         if len(line) > LARGEST_RECORD:
             raise self._too_large(self._place(offset))
         return line
+
+
+class JsonObjects(JsonLines):
+    """`.json.gz`, which text corpora use for JSON Lines, and others for one whole document."""
+
+    def records(self, contents: Contents) -> Iterator[Record]:
+        for record in super().records(contents):
+            if type(record[3]) is not dict and (type(record[3]) is not Broken or not record[1]):
+                raise Misread(
+                    f"line {record[0] + 1} of {self._name} is no JSON object, so the file is not "
+                    "taken for JSON Lines. Name it .jsonl, or read it with read="
+                )
+            yield record
 
 
 def _why(error: Exception) -> str:

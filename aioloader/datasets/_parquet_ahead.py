@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from aioloader._sources.background import Background
@@ -26,6 +27,7 @@ class Ahead:
     ) -> None:
         columns = {start: Reader(contents, start, end).read() for start, end in ranges}
         file, self._background = _Columns(columns, contents.size), background
+        self._future: Future[Iterator[Any] | None]
         self._future = background.submit(asyncio.to_thread, _decoded, decode, file, most_bytes)
 
     def batches(self) -> Iterator[Any] | None:

@@ -1,6 +1,5 @@
 """Turns paths, URLs, globs and brace ranges into a list of files, without reading any."""
 
-import contextlib
 import fnmatch
 import functools
 import glob
@@ -9,7 +8,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -65,7 +64,8 @@ class Catalog:
         if not entries:
             raise ValueError("source is an empty list; name at least one file")
         self._stores, self._roots, self.keys, self._tags = zip(*entries, strict=True)
-        _check_distinct(self._roots, self.keys)
+        real = functools.cache(os.path.realpath)
+        _check_distinct(self._roots, [_unlinked(entry, real) for entry in entries])
         # Without the folder that they share, so that the data may move.
         skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])  # noqa: RUF071
         self.identity = derive(ascii([key[skipped:].lstrip("/") for key in self.keys]))
@@ -78,27 +78,27 @@ class Catalog:
             self._stores[number], self._roots[number], self.keys[number], self._tags[number]
         )
 
-    def contents(self) -> int:
+    def contents(self) -> int | None:
         """A digest of what is known without a request: sizes on disk, and listed ETags."""
-        return derive(
-            ascii(
-                [
-                    _size(key) if store is None else tag
-                    for store, key, tag in zip(self._stores, self.keys, self._tags, strict=True)
-                ]
-            )
-        )
-
-
-def _size(path: str) -> int | None:
-    with contextlib.suppress(OSError):  # reading it will say why
-        return os.path.getsize(path)
-    return None
+        files = zip(self._stores, self.keys, self._tags, strict=True)
+        try:
+            known = [os.path.getsize(key) if store is None else tag for store, key, tag in files]
+        except OSError:
+            return None  # reading it will say why
+        return derive(ascii(known))
 
 
 def _check_count(count: int) -> None:
     if count > MOST_FILES:
         raise ValueError(f"source names more than {MOST_FILES:,} files, which is the limit")
+
+
+def _unlinked(entry: Entry, real: Callable[[str], str]) -> str:
+    """A folder may have two names. A link to one file is more likely to be meant."""
+    if entry.store is not None:
+        return entry.key
+    folder, separator, name = entry.key.rpartition(os.sep)
+    return real(folder + separator).rstrip(os.sep) + separator + name
 
 
 def _check_distinct(roots: Sequence[str], keys: Sequence[str]) -> None:
@@ -221,8 +221,9 @@ def _on_disk(pattern: str) -> Iterator[Entry]:
 
 
 def _is_folder(name: str) -> IsADirectoryError:
+    example = "**/*.parquet" if "parquet" in name.lower() else "*.tar"
     return IsADirectoryError(
-        f"{name or 'the source'} is a folder; say which of its files to read, as in {name}*.tar"
+        f"{name or 'the source'} is a folder; say which of its files to read, as in {name}{example}"
     )
 
 

@@ -19,12 +19,12 @@ from aioloader.datasets._contents import Contents, OnDisk, check_stamp
 from aioloader.datasets._downloads import Downloader
 from aioloader.datasets._files import LocalFile
 from aioloader.datasets._format import Custom, Format, Misread, Wanted
-from aioloader.datasets._jsonl import JsonLines
+from aioloader.datasets._jsonl import JsonLines, JsonObjects
 from aioloader.datasets._patterns import Catalog
 from aioloader.datasets._tar import Tar
 
-_SUFFIX = re.compile(r"\.(?:(tar|jsonl)(?:\.(gz|zst))?|tgz|parquet)$")
-_LONGEST_SUFFIX = len(".jsonl.zst")
+_SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json(?=\.))(?:\.(gz|zst))?|tgz|parquet)$")
+_LONGEST_SUFFIX = len(".ndjson.zst")
 _SHUFFLED_LANES = 8
 """Stored checkpoints and seeded orders depend on it."""
 _FILES_AHEAD = 24
@@ -75,7 +75,7 @@ class Shards(Sharded):
     def identity(self) -> int:
         return self._catalog.identity
 
-    def contents(self) -> int:
+    def contents(self) -> int | None:
         if (contents := self._contents) is None:
             contents = self._contents = self._catalog.contents()
         return contents
@@ -94,7 +94,7 @@ class Shards(Sharded):
             from aioloader.datasets._parquet import Parquet  # needs an optional package
 
             return Parquet(wanted, self._columns, setting)
-        return (Tar if kind == "tar" else JsonLines)(wanted, compression)
+        return {"tar": Tar, "json": JsonObjects}.get(kind, JsonLines)(wanted, compression)
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self)
@@ -156,9 +156,9 @@ class _File(Reading):
 def _kind_of(key: str) -> tuple[str, str | None]:
     if (suffix := _SUFFIX.search(key[-_LONGEST_SUFFIX:].lower())) is None:
         raise ValueError(
-            f"cannot tell how to read {key}: Shards knows .tar, .tgz, .parquet and .jsonl, and "
-            ".gz or .zst after .tar and .jsonl. Narrow the pattern, or give read= a generator "
-            "function that takes the open file"
+            f"cannot tell how to read {key}: Shards knows .tar, .tgz, .parquet, .jsonl and "
+            ".ndjson, and .gz or .zst after .tar, .jsonl, .ndjson and .json. Narrow the pattern, "
+            "or give read= a generator function that takes the open file"
         )
     return ("tar", "gz") if suffix[0] == ".tgz" else (suffix[1] or "parquet", suffix[2])
 

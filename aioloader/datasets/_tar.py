@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aioloader._sources.parts import Broken, Record
-from aioloader.datasets._format import LARGEST_RECORD, Sequential
+from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
 from aioloader.datasets._tar_headers import Member, read_member
 
 _MOST_PADDING = 1 << 17
@@ -22,9 +22,11 @@ class Tar(Sequential):
         sample: dict[str, Any] = {}
         broken: Broken | None = None
         seen: dict[str, str] = {}
+        passed: Member | None = None
         for at, member in self._members(file, offset, end):
             named = ("", "") if member is None else _key_and_field(member)
             if named is None:
+                passed = member if member and _has_no_extension(member) else passed
                 continue
             if named[0] != key:
                 if key is not None:
@@ -32,6 +34,8 @@ class Tar(Sequential):
                         yield number, start, at, broken or sample
                     number, start = number + 1, at
                 if member is None:
+                    if passed and key is None and not offset:
+                        raise self._has_no_sample(passed)
                     return
                 key, broken, size = named[0], None, 0
                 sample = {"__key__": key}
@@ -80,9 +84,15 @@ class Tar(Sequential):
         if len(rest) > _MOST_PADDING:
             raise self._corrupt(self._place(offset), "there is a long run of zeros")
 
+    def _has_no_sample(self, member: Member) -> Misread:
+        return Misread(
+            f"{self._name} has files such as {member.name!r}, but none with an extension, which "
+            "names a sample's field. Rename them, or read the archive with read="
+        )
+
     def _check_together(self, seen: dict[str, str], key: str, field: str, at: int) -> None:
         if seen.get(key, field) != field:
-            raise ValueError(
+            raise Misread(
                 f"in {self._name}, the files of the sample {key!r} are not next to each other "
                 f"(see {self._place(at)}). Make the archive again with tar --sort=name"
             )
@@ -100,6 +110,11 @@ def _key_and_field(member: Member) -> tuple[str, str] | None:
     if member.is_folder or not (stem and dot) or _METADATA.match(name):
         return None
     return folder + slash + stem, field.lower()
+
+
+def _has_no_extension(member: Member) -> bool:
+    base = member.name.rpartition("/")[2]
+    return member.is_file and "." not in base and not _METADATA.match(member.name)
 
 
 def _problem(member: Member, repeats: bool) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_HEADER = 1 << 24
+_GNU_FOLDER_AND_LABEL = (b"D", b"V")
 _ADLER_MODULUS = 65521
 _USUAL = re.compile(
     rb"(?s)(?=([^\0]{1,100})).{124}([0-7]{11})[\0 ].{12}([0-7]{6})(?:\0 | \0)([0x]).{188}\0"
@@ -20,6 +21,7 @@ class Member(NamedTuple):
     name: str
     size: int
     is_folder: bool
+    """Or another entry that only describes the archive."""
     is_file: bool
     """It is no link, device or sparse file."""
     end: int
@@ -75,4 +77,5 @@ def _by_tarfile(file: _Replay) -> Member:
     if member.size < 0:
         raise tarfile.HeaderError("a member has a negative size")
     is_file = member.isreg() and not member.issparse()
-    return Member(member.name, member.size, member.isdir(), is_file, archive.offset)
+    is_folder = member.isdir() or member.type in _GNU_FOLDER_AND_LABEL
+    return Member(member.name, member.size, is_folder, is_file, archive.offset)

@@ -2,12 +2,13 @@
 
 import itertools
 import logging
+import os
 import random
 import threading
 from datetime import timedelta
 
 import pytest
-from obstore.store import HTTPStore
+from obstore.store import HTTPStore, LocalStore
 
 from aioloader import AioLoader
 from aioloader.datasets import ObjectFolder, Shards
@@ -114,6 +115,33 @@ def test_a_file_that_changes_is_refused_while_it_is_read_and_on_resume(tmp_path)
             list(loader)
 
 
+@pytest.mark.parametrize("suffix", ["tar", "parquet", "jsonl"])
+@pytest.mark.parametrize("first", [1000, 1], ids=["same layout", "another"])
+def test_a_local_file_that_is_rewritten_in_place_is_refused(tmp_path, suffix, first):
+    path = write(tmp_path / f"x.{suffix}", range(2000, 2300), size=20_000)
+    batches = iter(loader_of(Shards(path), num_workers=0, on_error="drop"))
+    seen = next(batches)
+    write(path, range(first, first + 300), size=20_000)
+    with pytest.raises(RuntimeError, match=rf"x\.{suffix} changed"):
+        for batch in batches:
+            seen += batch
+    assert seen == list(range(2000, 2000 + len(seen)))
+
+
+def test_without_an_etag_a_resume_knows_a_file_by_its_contents(tmp_path):
+    write(tmp_path / "x.tar", range(9))
+    with FileStore(tmp_path) as server:
+        server.versions = False
+        loader = loader_of(Shards(f"{server.url}/x.tar"))
+        next(iter(loader))
+        loader.load_state_dict(state := stored(loader))
+        assert flat(loader) == list(range(4, 9))
+        write(tmp_path / "x.tar", range(1, 10))
+        (loader := loader_of(loader.dataset)).load_state_dict(state)
+        with pytest.raises(RuntimeError, match=r"x\.tar has changed"):
+            list(loader)
+
+
 def test_it_stops_with_a_download_stuck_for_ever(tmp_path):
     name = write_many(tmp_path, "tar", [8, 8])
     with FileStore(tmp_path, lambda name, _: "hang" if name == "01.tar" else None) as server:
@@ -142,6 +170,18 @@ def test_a_second_epoch_downloads_nothing_until_a_file_changes(server, tmp_path,
     write(server.folder / f"01.{suffix}", range(200, 260), size=30_000)
     assert epoch(2) == [*range(60), *range(200, 260)]
     assert {name for name, _, _ in server.ranges} == {f"01.{suffix}"}
+
+
+def test_the_cache_notices_a_local_file_with_the_same_size_and_mtime(tmp_path):
+    (path := tmp_path / "data" / "a" / "x.jsonl").parent.mkdir(parents=True)
+    for text in "12":
+        path.write_text(text)
+        os.utime(path, (1, 1))
+        cache = {"cache": tmp_path / "cache"}
+        assert samples_in(path, **cache) == [int(text)]
+        assert samples_in(path.name, store=LocalStore(path.parent), **cache) == [int(text)]
+        folder = ObjectFolder(tmp_path / "data", keys=["a/x.jsonl"], **cache)
+        assert [data for data, _ in AioLoader(folder, None, collate_fn=tuple)] == [text.encode()]
 
 
 def test_ranks_share_a_cache_and_keep_to_its_limit(server, tmp_path):

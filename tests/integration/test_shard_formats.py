@@ -87,11 +87,29 @@ def test_dot_prefixes_folders_and_hidden_files_in_a_tar(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "message"),
-    [(["1.x", "2.x", "1.y"], "not next to each other"), (["1.x", "1.X"], "comes twice")],
+    [(["1.x", "2.x", "1.y"], "tar --sort=name"), (["1.x", "1.X"], "comes twice")],
 )
 def test_a_tar_that_would_give_partial_samples_is_refused(tmp_path, names, message):
     with pytest.raises(ValueError, match=message):
         samples_in(write_tar(tmp_path / "x.tar", [(name, b"") for name in names]))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["1.x", "2.x", "1.y"], "not next to each other"), (["a/1", "a/2"], "none with an extension")],
+)
+def test_a_tar_in_another_layout_is_not_a_bad_file_to_skip(tmp_path, names, message):
+    path = write_tar(tmp_path / "x.tar", [(name, b"") for name in names])
+    with pytest.raises(ValueError, match=message):
+        list(AioLoader(Shards(path), None, on_error="drop"))
+
+
+def test_a_volume_label_is_no_sample(tmp_path):
+    label = tarfile.TarInfo("label.x")
+    label.type = b"V"
+    path = write(tmp_path / "x.tar", range(2))
+    path.write_bytes(label.tobuf(tarfile.GNU_FORMAT) + path.read_bytes())
+    assert numbers_in(path) == [0, 1]
 
 
 def test_tars_joined_with_cat_are_refused(tmp_path):
@@ -106,6 +124,32 @@ def test_jsonl_as_people_save_it(root, tmp_path, name):
     text = '\ufeff{"a": "é\u2028"}\r\n\r\n  \n[1]\nnull\n"last"'.encode()
     (tmp_path / name).write_bytes(gzip.compress(text) if "GZ" in name else text)
     assert samples_in(f"{root}/{name}") == [{"a": "é\u2028"}, [1], None, "last"]
+
+
+@pytest.mark.parametrize("suffix", ["ndjson", "ndjson.zst", "json.gz", "json.zst"])
+def test_other_names_for_json_lines(tmp_path, suffix):
+    assert numbers_in(write(tmp_path / f"x.{suffix}", range(5))) == list(range(5))
+
+
+@pytest.mark.parametrize("text", [b'[{"a": 1}, {"a": 2}]', b'{\n "a": 1\n}'])
+def test_a_whole_json_document_is_not_taken_for_lines(tmp_path, text):
+    (path := tmp_path / "x.json.gz").write_bytes(gzip.compress(text))
+    with pytest.raises(ValueError, match=r"line 1 of .* is no JSON object"):
+        list(AioLoader(Shards(path), None, on_error="drop"))
+
+
+@pytest.mark.parametrize("result", [b"ab", "ab", {"a": 1}, None])
+def test_a_read_that_returns_one_sample_is_refused(tmp_path, result):
+    shards = Shards(write(tmp_path / "x.jsonl", [0]), read=lambda file: result)
+    with pytest.raises(ValueError, match="write yield in place of return"):
+        list(AioLoader(shards, None, on_error="drop"))
+
+
+def test_a_file_is_named_twice_through_a_link_to_its_folder(tmp_path):
+    path = write(tmp_path / "a" / "x.jsonl", [0])
+    (tmp_path / "b").symlink_to("a")
+    with pytest.raises(ValueError, match="2 times"):
+        Shards([path, tmp_path / "b" / "x.jsonl"])
 
 
 def test_parquet_rows_are_pyarrows(root, tmp_path):

@@ -158,6 +158,55 @@ def test_a_mix_changes_its_world_under_steps_and_uses_up_a_round_before_the_next
     assert {count for n, count in counts.items() if n >= 1000} == {1}
 
 
+def hops(shards, plan, **options):
+    """The samples of each world's ranks, and the last states."""
+    states, worlds = None, []
+    for world, steps in plan:
+        ranks = ranks_of(shards, world, steps=9999, **options)
+        for rank in ranks if states else ():
+            rank.load_state_dict(states)
+        worlds.append([flat(take(rank, steps)) for rank in ranks])
+        states = [stored(rank) for rank in ranks]
+    return worlds, states
+
+
+@pytest.mark.parametrize("then", [(1, 6), (3, 1)])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_under_steps_a_new_world_reads_what_is_left_before_anything_comes_again(
+    tmp_path, then, shuffle
+):
+    shards = Shards(tmp_path / write_many(tmp_path, "jsonl", [12] * 4))
+    worlds, _ = hops(shards, [(2, 5), then], batch_size=3, shuffle=shuffle)
+    assert len(set(flat(flat(worlds)))) == 30 + 3 * then[0] * then[1]
+
+
+def test_many_changes_of_world_repeat_nothing_and_keep_the_state_small(tmp_path):
+    shards = Shards(tmp_path / write_many(tmp_path, "jsonl", [5000] * 3))
+    worlds, states = hops(shards, [(2, 2), (3, 2), (5, 2), (4, 2)] * 3, stages=[Shuffle(7)])
+    seen = flat(flat(worlds))
+    assert len(set(seen)) == len(seen) == 4 * 2 * 14 * 3
+    assert len(json.dumps(states)) < 40_000
+
+
+def test_passes_too_short_to_finish_a_file_are_warned_of(tmp_path):
+    shards = Shards(tmp_path / write_many(tmp_path, "jsonl", [50] * 2))
+    short, enough = (ranks_of(shards, 1, steps=steps)[0] for steps in (3, 30))
+    assert [len(list(loader)) for loader in (short, enough, enough)] == [3, 30, 30]
+    with pytest.warns(RuntimeWarning, match="later samples will never come"):
+        list(short)
+
+
+def test_a_state_saved_while_a_local_file_was_missing_resumes_once_it_is_back(tmp_path):
+    source, seen = tmp_path / write_many(tmp_path, "jsonl", [6] * 3), []
+    away = (tmp_path / "01.jsonl").rename(tmp_path / "away")
+    with loader_of(Shards(source)) as loader, pytest.raises(FileNotFoundError):
+        for batch in loader:
+            seen, state = seen + batch, stored(loader)
+    away.rename(tmp_path / "01.jsonl")
+    (resumed := loader_of(Shards(source))).load_state_dict(state)
+    assert seen + flat(resumed) == list(range(18))
+
+
 def test_a_rank_that_has_read_its_share_waits_for_the_others_epoch(tmp_path):
     shards = Shards(tmp_path / write_many(tmp_path, "jsonl", [4, 12]))
     before, after = ranks_of(shards, 2, shuffle=False), ranks_of(shards, 2, shuffle=False)

@@ -146,3 +146,16 @@ def test_a_state_from_other_weights_is_refused():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         Mix(*arguments)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_with_even_false_every_part_is_read_to_its_end(world):
+    mix = Mix([named(Numbers, "a", 5), named(Stream, "b", 0), named(Stream, "c", 31)], [3, 1, 1])
+    samples = flat(read(mix, shard=(rank, world), even=False) for rank in range(world))
+    assert sorted(samples) == [*(("a", n) for n in range(5)), *(("c", n) for n in range(31))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_empty_part_is_an_error_and_not_a_short_pass(kind):
+    with pytest.raises(ValueError, match="part 1 of the Mix has no samples"):
+        read(Mix([range(3), kind(0)]))
