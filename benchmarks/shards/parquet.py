@@ -17,6 +17,8 @@ from .race import SHARDS, on_threads, race, under_dataloader
 
 BATCH_SIZE = 256
 _BARE_THREADS = 8
+_WORKERS_START = 3.0
+"""Seconds until all of the peer's workers deliver."""
 
 
 def text(fixtures: Fixtures) -> Iterator[Line]:
@@ -29,9 +31,10 @@ def text(fixtures: Fixtures) -> Iterator[Line]:
         stream = partial(_streaming, urls, str(fixtures.folder))
         peers = {
             f"datasets' streaming (`num_workers={count}`)": partial(stream, count)
-            for count in (0, 4, 8, 16)
+            for count in (4, 8, 16)
         }
-        yield from race("Rows of text", partial(_aioloader, urls), peers, partial(_bare, urls))
+        ours, bare = partial(_aioloader, urls), partial(_bare, urls)
+        yield from race("Rows of text", ours, peers, bare, peers_warm=_WORKERS_START)
 
 
 def _count(texts: list[str]) -> int:

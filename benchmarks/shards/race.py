@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -24,31 +24,53 @@ Counts = Callable[[], Iterable[int]]
 """Reads batches, and yields the size of each."""
 
 
-def rate(counts: Counts) -> float:
-    """Samples a second, once workers have started and buffers have filled."""
+class Rates(NamedTuple):
+    """Samples a second, from the first batch on."""
+
+    warming: float
+    steady: float
+
+
+def rates(counts: Counts, warm_seconds: float) -> Rates:
     batches = kept(iter(counts()))
     next(batches)
-    warm = time.perf_counter() + WARM_SECONDS
-    while (start := time.perf_counter()) < warm:
-        next(batches)
-    total = 0
-    while (elapsed := time.perf_counter() - start) < TIMED_SECONDS:
+    return Rates(_rate(batches, warm_seconds), _rate(batches, TIMED_SECONDS))
+
+
+def _rate(batches: Iterator[int], seconds: float) -> float:
+    start, total = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
         total += next(batches)
     return total / elapsed
 
 
-def race(what: str, ours: Counts, peers: Mapping[str, Counts], bare: Counts) -> Iterator[Line]:
-    swept = {name: in_child(partial(rate, peer)) for name, peer in peers.items()}
+def race(
+    what: str,
+    ours: Counts,
+    peers: Mapping[str, Counts],
+    bare: Counts,
+    *,
+    we_warm: float = WARM_SECONDS,
+    peers_warm: float = WARM_SECONDS,
+) -> Iterator[Line]:
+    """Each side warms up for as long as it takes to reach its steady rate."""
+    swept = {
+        name: in_child(partial(rates, peer, peers_warm)).steady for name, peer in peers.items()
+    }
     for name, value in swept.items():
         print(f"sweep {value:>11,.0f}/s  {name}", file=sys.stderr)
     best = max(swept, key=swept.__getitem__)
-    sides = [bare, ours, peers[best]]
-    rates: list[list[float]] = [[] for _ in sides]
+    sides = [(bare, WARM_SECONDS), (ours, we_warm), (peers[best], peers_warm)]
+    rounds: list[list[Rates]] = [[] for _ in sides]
     for turn in range(ROUNDS):
         for side in range(len(sides))[:: -1 if turn % 2 else 1]:
-            rates[side].append(in_child(partial(rate, sides[side])))
-    yield Line(f"{what}: `Shards` and {best}", _compared(rates[1], rates[2]))
-    yield Line("`Shards` and a bare loop", _compared(rates[1], rates[0]))
+            rounds[side].append(in_child(partial(rates, *sides[side])))
+    limit, steady, theirs = ([each.steady for each in side] for side in rounds)
+    yield Line(f"{what}: `Shards` and {best}", _compared(steady, theirs))
+    if we_warm > WARM_SECONDS:
+        early = [each.warming for each in rounds[1]]
+        yield Line(f"The same, over the first {we_warm:g} s of `Shards`", _compared(early, theirs))
+    yield Line("`Shards` and a bare loop", _compared(steady, limit))
 
 
 def _compared(ours: Sequence[float], theirs: Sequence[float]) -> str:

@@ -19,6 +19,8 @@ from . import files, server
 from .race import SHARDS, on_threads, race, under_dataloader
 
 BATCH_SIZE, WINDOW = 64, 1000
+_TUNING = 8.0
+"""The seconds in which aioloader tries other numbers of threads for the decoding."""
 
 Decode = Callable[[dict[str, Any]], Any]
 
@@ -46,7 +48,7 @@ def jpegs(fixtures: Fixtures) -> Iterator[Line]:
         return stock(Image.open(io.BytesIO(sample["jpg"])).convert("RGB")), int(sample["cls"])
 
     what = "Images decoded, cropped and normalised"
-    yield from _row(fixtures, what, with_fast, with_stock, (2, 3, 4), threads=3)
+    yield from _row(fixtures, what, with_fast, with_stock, (2, 3, 4), threads=3, we_warm=_TUNING)
 
 
 def plain(fixtures: Fixtures) -> Iterator[Line]:
@@ -60,6 +62,7 @@ def _row(
     theirs: Decode | None,
     workers: tuple[int, ...],
     threads: int,
+    **warm: float,
 ) -> Iterator[Line]:
     import webdataset  # noqa: F401 - once, and not in each child
 
@@ -71,7 +74,7 @@ def _row(
             for count in workers
         }
         bare = partial(_bare, urls, ours, threads)
-        yield from race(what, partial(_aioloader, urls, ours), peers, bare)
+        yield from race(what, partial(_aioloader, urls, ours), peers, bare, **warm)
 
 
 def _count(batch: Any) -> int:
