@@ -11,6 +11,7 @@ from aioloader import AioLoader
 from aioloader.datasets import Shards
 
 from ..fixtures import Fixtures
+from ..isolate import in_child
 from ..lines import Line
 from . import files, server
 from .race import SHARDS, on_threads, race, under_dataloader
@@ -25,13 +26,14 @@ def text(fixtures: Fixtures) -> Iterator[Line]:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it calls home
     name = files.parquet(fixtures).name
     with server.serve(fixtures.folder) as root:
         urls = [f"{root}/{number}/{name}" for number in range(SHARDS // 8)]
-        stream = partial(_streaming, urls, str(fixtures.folder))
+        rows = in_child(partial(_loaded, urls, str(fixtures.folder)))
         peers = {
-            f"datasets' streaming (`num_workers={count}`)": partial(stream, count)
-            for count in (4, 8, 16)
+            f"datasets' streaming (`num_workers={count}`)": partial(_streaming, rows, count)
+            for count in (4, 8, 12)
         }
         ours, bare = partial(_aioloader, urls), partial(_bare, urls)
         yield from race("Rows of text", ours, peers, bare, peers_warm=_WORKERS_START)
@@ -61,14 +63,14 @@ class _Batches(IterableDataset):
             yield table["text"].to_pylist()
 
 
-def _streaming(urls: list[str], cache: str, workers: int) -> Iterator[int]:
+def _loaded(urls: list[str], cache: str) -> Any:
     import datasets
     import pyarrow as pa
     import pyarrow.dataset
 
     # The settings that its manual gives for streaming at a high rate.
     ahead = pa.CacheOptions(prefetch_limit=1, range_size_limit=128 << 20)
-    rows = datasets.load_dataset(
+    return datasets.load_dataset(
         "parquet",
         data_files=urls,
         split="train",
@@ -77,6 +79,9 @@ def _streaming(urls: list[str], cache: str, workers: int) -> Iterator[int]:
         cache_dir=cache,
         fragment_scan_options=pyarrow.dataset.ParquetFragmentScanOptions(cache_options=ahead),
     )
+
+
+def _streaming(rows: Any, workers: int) -> Iterator[int]:
     return map(_count, under_dataloader(_Batches(rows), workers))
 
 
