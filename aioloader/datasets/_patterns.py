@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 from urllib.request import url2pathname
 
 from braceexpand import braceexpand
@@ -26,6 +26,8 @@ from aioloader.datasets._stores import check_path, holds_options, open_url
 MOST_FILES = 2_000_000
 
 _WILDCARD = re.compile(r"[*?\[]")
+_URL = re.compile(r"([^/]*//[^/?#]*)/?([^?#]*)(\?[^#]+)?")
+"""`urlsplit` takes a tenth of a second over 10,000 names."""
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 
 
@@ -144,12 +146,14 @@ class _Finder:
                 yield from self._in_store(self._open(root), root, name)
 
     def _on_server(self, url: str) -> Entry:
-        parts = urlsplit(url)
-        if "*" in parts.path:
+        parts = _URL.match(url)
+        assert parts is not None
+        origin, path, query = parts.groups("")
+        if "*" in path:
             raise ValueError("a web server cannot be listed; use a range such as {000..127} for *")
-        store = self._open(parts._replace(path="/", fragment="").geturl())
-        root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/"
-        return Entry(store, root, unquote(parts.path[1:]))
+        scheme, _, host = origin.partition("://")
+        root = f"{scheme}://{host.rpartition('@')[2]}/"
+        return Entry(self._open(f"{origin}/{query}"), root, unquote(path))
 
     def _in_store(self, store: ObjectStore, root: str, name: str) -> list[Entry]:
         if not name or name.endswith("/"):
