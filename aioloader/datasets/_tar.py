@@ -1,32 +1,18 @@
 """WebDataset's tar files: neighbours whose names agree up to the first dot are a sample."""
 
-import io
 import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any
 
 from aioloader._sources.parts import Broken, Record
-from aioloader.datasets._format import LARGEST_RECORD, Sequential
+from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
+from aioloader.datasets._tar_headers import Member, read_member
 
-_BLOCK = tarfile.BLOCKSIZE
-_LONGEST_HEADER = 1 << 24
 _MOST_PADDING = 1 << 17
 """More zeros than any writer adds. A download that broke off can leave them."""
 _REMEMBERED_KEYS = 1 << 14
 _METADATA = re.compile("__[^/]*__($|/)")
-
-
-class _Headers:
-    """The file as `tarfile` sees it. A damaged header may claim any size for a long name."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self.tell = file, file.tell
-
-    def read(self, size: int) -> Any:
-        if not 0 <= size <= _LONGEST_HEADER:
-            raise tarfile.HeaderError(f"a header claims {size:,} bytes")
-        return self._file.read(size)
 
 
 class Tar(Sequential):
@@ -36,9 +22,11 @@ class Tar(Sequential):
         sample: dict[str, Any] = {}
         broken: Broken | None = None
         seen: dict[str, str] = {}
+        passed: Member | None = None
         for at, member in self._members(file, offset, end):
             named = ("", "") if member is None else _key_and_field(member)
             if named is None:
+                passed = member if member and _has_no_extension(member) else passed
                 continue
             if named[0] != key:
                 if key is not None:
@@ -46,6 +34,8 @@ class Tar(Sequential):
                         yield number, start, at, broken or sample
                     number, start = number + 1, at
                 if member is None:
+                    if passed and key is None and not offset:
+                        raise self._has_no_sample(passed)
                     return
                 key, broken, size = named[0], None, 0
                 sample = {"__key__": key}
@@ -64,19 +54,12 @@ class Tar(Sequential):
 
     def _members(
         self, file: Any, offset: int, end: int | None
-    ) -> Iterator[tuple[int, tarfile.TarInfo | None]]:
-        """Each header's offset and member, with `file` at its data. Last, the end and `None`.
-
-        `TarFile.next` would take a damaged or missing header for the end.
-        """
-        archive: Any = tarfile.TarFile(fileobj=io.BytesIO(bytes(_BLOCK)), encoding="utf-8")
-        archive.fileobj = _Headers(file)
+    ) -> Iterator[tuple[int, Member | None]]:
+        """Each header's offset and member, with `file` at its data. Last, the end and `None`."""
         while end is None or offset < end:
             try:
                 file.seek(offset)
-                member = tarfile.TarInfo.fromtarfile(archive)
-                if member.size < 0 or archive.offset <= offset:
-                    raise tarfile.HeaderError("a member has a negative size")
+                member = read_member(file, offset)
             except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
                 self._check_end(file, offset)
                 break
@@ -88,7 +71,7 @@ class Tar(Sequential):
             if member.size > LARGEST_RECORD:
                 raise self._too_large(self._place(offset))
             yield offset, member
-            offset = archive.offset
+            offset = member.end
         yield offset, None
 
     def _check_end(self, file: Any, offset: int) -> None:
@@ -101,9 +84,15 @@ class Tar(Sequential):
         if len(rest) > _MOST_PADDING:
             raise self._corrupt(self._place(offset), "there is a long run of zeros")
 
+    def _has_no_sample(self, member: Member) -> Misread:
+        return Misread(
+            f"{self._name} has files such as {member.name!r}, but none with an extension, which "
+            "names a sample's field. Rename them, or read the archive with read="
+        )
+
     def _check_together(self, seen: dict[str, str], key: str, field: str, at: int) -> None:
         if seen.get(key, field) != field:
-            raise ValueError(
+            raise Misread(
                 f"in {self._name}, the files of the sample {key!r} are not next to each other "
                 f"(see {self._place(at)}). Make the archive again with tar --sort=name"
             )
@@ -111,20 +100,25 @@ class Tar(Sequential):
             seen[key] = field
 
 
-def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str] | None:
+def _key_and_field(member: Member) -> tuple[str, str] | None:
     """`None` for folders, hidden files, names with no extension and WebDataset's own metadata."""
     name = member.name
     while name.startswith("./"):
         name = name[2:]
     folder, slash, base = name.rpartition("/")
     stem, dot, field = base.partition(".")
-    if member.isdir() or not (stem and dot) or _METADATA.match(name):
+    if member.is_folder or not (stem and dot) or _METADATA.match(name):
         return None
     return folder + slash + stem, field.lower()
 
 
-def _problem(member: tarfile.TarInfo, repeats: bool) -> str | None:
-    if member.issparse() or not member.isreg():
+def _has_no_extension(member: Member) -> bool:
+    base = member.name.rpartition("/")[2]
+    return member.is_file and "." not in base and not _METADATA.match(member.name)
+
+
+def _problem(member: Member, repeats: bool) -> str | None:
+    if not member.is_file:
         return (
             "is a link or a sparse file. Make the archive with --dereference and "
             "--hard-dereference, and without --sparse"

@@ -16,12 +16,14 @@ from obstore.store import LocalStore, MemoryStore
 from torch.utils.data import DataLoader
 
 from aioloader import AioLoader
-from aioloader.datasets import Shards
+from aioloader.datasets import Shards, _parquet
+from aioloader.datasets._parquet_ahead import Ahead
 from tests.integration.shard_files import (
     SUFFIXES,
     loader_of,
     number,
     numbers_in,
+    payload,
     samples_in,
     write,
     write_many,
@@ -85,11 +87,29 @@ def test_dot_prefixes_folders_and_hidden_files_in_a_tar(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "message"),
-    [(["1.x", "2.x", "1.y"], "not next to each other"), (["1.x", "1.X"], "comes twice")],
+    [(["1.x", "2.x", "1.y"], "tar --sort=name"), (["1.x", "1.X"], "comes twice")],
 )
 def test_a_tar_that_would_give_partial_samples_is_refused(tmp_path, names, message):
     with pytest.raises(ValueError, match=message):
         samples_in(write_tar(tmp_path / "x.tar", [(name, b"") for name in names]))
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["1.x", "2.x", "1.y"], "not next to each other"), (["a/1", "a/2"], "none with an extension")],
+)
+def test_a_tar_in_another_layout_is_not_a_bad_file_to_skip(tmp_path, names, message):
+    path = write_tar(tmp_path / "x.tar", [(name, b"") for name in names])
+    with pytest.raises(ValueError, match=message):
+        list(AioLoader(Shards(path), None, on_error="drop"))
+
+
+def test_a_volume_label_is_no_sample(tmp_path):
+    label = tarfile.TarInfo("label.x")
+    label.type = b"V"
+    path = write(tmp_path / "x.tar", range(2))
+    path.write_bytes(label.tobuf(tarfile.GNU_FORMAT) + path.read_bytes())
+    assert numbers_in(path) == [0, 1]
 
 
 def test_tars_joined_with_cat_are_refused(tmp_path):
@@ -106,6 +126,32 @@ def test_jsonl_as_people_save_it(root, tmp_path, name):
     assert samples_in(f"{root}/{name}") == [{"a": "é\u2028"}, [1], None, "last"]
 
 
+@pytest.mark.parametrize("suffix", ["ndjson", "ndjson.zst", "json.gz", "json.zst"])
+def test_other_names_for_json_lines(tmp_path, suffix):
+    assert numbers_in(write(tmp_path / f"x.{suffix}", range(5))) == list(range(5))
+
+
+@pytest.mark.parametrize("text", [b'[{"a": 1}, {"a": 2}]', b'{\n "a": 1\n}'])
+def test_a_whole_json_document_is_not_taken_for_lines(tmp_path, text):
+    (path := tmp_path / "x.json.gz").write_bytes(gzip.compress(text))
+    with pytest.raises(ValueError, match=r"line 1 of .* is no JSON object"):
+        list(AioLoader(Shards(path), None, on_error="drop"))
+
+
+@pytest.mark.parametrize("result", [b"ab", "ab", {"a": 1}, None])
+def test_a_read_that_returns_one_sample_is_refused(tmp_path, result):
+    shards = Shards(write(tmp_path / "x.jsonl", [0]), read=lambda file: result)
+    with pytest.raises(ValueError, match="write yield in place of return"):
+        list(AioLoader(shards, None, on_error="drop"))
+
+
+def test_a_file_is_named_twice_through_a_link_to_its_folder(tmp_path):
+    path = write(tmp_path / "a" / "x.jsonl", [0])
+    (tmp_path / "b").symlink_to("a")
+    with pytest.raises(ValueError, match="2 times"):
+        Shards([path, tmp_path / "b" / "x.jsonl"])
+
+
 def test_parquet_rows_are_pyarrows(root, tmp_path):
     rows = [
         {"a": {"b": n, "c": [n] * n}, "a2": None, "t": datetime.date(2020, 1, n + 1), "x": b"\0"}
@@ -117,6 +163,32 @@ def test_parquet_rows_are_pyarrows(root, tmp_path):
     loader = loader_of(Shards(f"{root}/x.Parquet", columns=["txet"]), on_error="drop")
     with pytest.raises(ValueError, match=r"no column 'txet'; it has \['a', 'a2'"):
         list(loader)
+
+
+@pytest.mark.parametrize("kind", ["sound", "damaged", "dictionary"])
+def test_row_groups_that_are_decoded_ahead_give_what_streamed_ones_give(
+    root, tmp_path, monkeypatch, kind
+):
+    texts = [payload(n // 1000 if kind == "dictionary" else n, 4000) for n in range(6000)]
+    rows = [{"n": n, "text": text, "id": payload(n, 300)} for n, text in enumerate(texts)]
+    options = {"row_group_size": 1000, "write_batch_size": 50, "write_page_checksum": True}
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "x.parquet", **options)
+    if kind == "damaged":
+        data = bytearray(path.read_bytes())
+        data[len(data) * 3 // 5] ^= 1
+        path.write_bytes(data)
+    begun = []
+    monkeypatch.setattr(_parquet, "Ahead", lambda *given: begun.append(1) or Ahead(*given))
+
+    def read(room):
+        shards, options = Shards(f"{root}/x.parquet"), {"max_buffer_bytes": room * 64}
+        return flat(AioLoader(shards, 50, collate_fn=list, on_error="drop", **options))
+
+    streamed = read(1 << 17)
+    assert not begun and streamed == rows[: len(streamed)]
+    assert len(streamed) in (range(3001, 4000) if kind == "damaged" else [6000])
+    assert read(1 << 20 if kind == "dictionary" else 8 << 20) == streamed
+    assert begun or root.startswith("http")  # where it depends on what has arrived
 
 
 def test_read_takes_any_file_and_may_seek(root, tmp_path):
@@ -169,6 +241,31 @@ def test_a_bad_line_fails_alone_and_in_its_place(tmp_path):
     with pytest.raises(ValueError, match=r"line 5: .* UTF-8"):
         next(batches)
     assert list(batches) == [3]
+
+
+@pytest.mark.parametrize("bad", [(), (0,), (7,), (8,), (8, 9, 10, 11), (50, 131, 299)])
+@pytest.mark.parametrize("fails_in", ["file", "stage"])
+def test_batches_stay_full_and_failures_keep_their_place(tmp_path, bad, fails_in):
+    lines = ["{" if n in bad and fails_in == "file" else str(n) for n in range(300)]
+    (path := tmp_path / "x.jsonl").write_text("\n".join(lines))
+
+    def check(n):
+        if n in bad:
+            raise ValueError(n)
+        return n
+
+    def loader():
+        return AioLoader(Shards(path), 4, transform=[check], collate_fn=list, on_error="drop")
+
+    good, first, batches = [n for n in range(300) if n not in bad], loader(), []
+    for batch in first:
+        batches.append(batch)
+        if len(batch) == 4:
+            assert len(first.stats().failures) == sum(n < batch[-1] for n in bad)
+        if len(batches) in (2, 41):
+            (resumed := loader()).load_state_dict(first.state_dict())
+            assert flat(batches) + flat(resumed) == good
+    assert batches == [good[at : at + 4] for at in range(0, len(good), 4)]
 
 
 def test_a_damaged_tar_header_is_not_taken_for_the_end(tmp_path):
