@@ -571,7 +571,7 @@ def test_only_the_parts_that_are_read_are_copied():
 def test_a_slow_set_up_is_not_repeated_by_many_workers():
     def read(self, index):
         if self.table is None:
-            threading.Event().wait(0.1)
+            threading.Event().wait(0.15)
             self.table = np.ones(4)
             loads[get_worker_info().id] += 1
         return index

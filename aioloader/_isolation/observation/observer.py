@@ -26,6 +26,8 @@ _SHARE = 0.004
 """Of the time that watching may take, after the first calls."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
 _CHEAP_SETUP = 0.005
+_LONG_WAIT, _TABLE_BYTES = 0.1, 1 << 20
+"""A first call within these that only waits is taken for a read over a new connection."""
 
 
 class Setup(NamedTuple):
@@ -146,11 +148,12 @@ class Observer:
         self._detaches = self._detaches or watch.aliases
         setup = self._setup
         if not self._done and watch.size:
-            costly = watch.seconds > _CHEAP_SETUP
+            computes = watch.cpu - watch.trace.overhead > _CHEAP_SETUP + watch.trace.overhead
+            costly = computes or watch.seconds > _LONG_WAIT or watch.size > _TABLE_BYTES
             self._setup = Setup(watch.seconds * costly, watch.size, watch.descriptors)
         elif setup.seconds and not (first or self._compared):
             extra, self._compared = setup.seconds - watch.seconds, True
-            self._setup = setup._replace(seconds=extra * (extra > _CHEAP_SETUP))
+            self._setup = setup._replace(seconds=extra * (extra > max(_CHEAP_SETUP, watch.seconds)))
         # What a stream counts its items by, and does not reset, would be moved by reading ahead.
         for place, write, read in watch.moves if self._brief.in_place else ():
             if self._done < 2 and write.resets:

@@ -12,7 +12,7 @@ from aioloader._isolation.observation.precautions import Precautions
 from aioloader._isolation.observation.process import Settings
 from aioloader._isolation.observation.reach import Owner
 from aioloader._isolation.observation.remedies import Circumstances, Host, Remedies
-from aioloader._isolation.observation.stored import ABSENT, Stored, Write
+from aioloader._isolation.observation.stored import ABSENT, Change, Stored, Write
 from aioloader._isolation.observation.tracing import Trace, lost_track
 from aioloader._isolation.private import ATOMS, CACHE, detached, is_changeable, is_held_elsewhere
 from aioloader._isolation.worker_info import IDENTITY
@@ -152,7 +152,7 @@ class Watch:
 
     def _measure(self, records: list[Stored], findings: list[verdicts.Finding]) -> None:
         self.exposes = bool(self.trace.evaluator.exposed)
-        self.writes = any(record.writes for record in records)
+        self.writes = any(map(_is_state, records))
         private = [each.record for each in findings if not each.record.element]
         kept = [r for r in records if r.own and not r.view] + private
         made = [v for r in kept for v in r.changes().values() if type(v) not in ATOMS]
@@ -167,6 +167,14 @@ class Watch:
                 self.moves.append(
                     ((id(record.value), write.key), write, record.was_read(write.key))
                 )
+
+
+def _is_state(record: Stored) -> bool:
+    """Whether the call wrote more there than what a worker opens for itself on first use."""
+    if not record.own:
+        return bool(record.writes)
+    local = record.fresh or any(each.own and each.variables for each in record.lineage())
+    return not local and any(write.change is not Change.FILL for write in record.writes)
 
 
 def _open_descriptors() -> int:
