@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 import difflib
+import fractions
 import functools
 import io
 import multiprocessing
@@ -789,6 +790,17 @@ def copied_before_it_is_changed(_):
         return row
 
     return reading(read, rows=np.ones((COUNT, 2)), plot=False)
+
+
+@pattern()
+def slice_of_a_list_changed(_):
+    def read(self, index):
+        if index > COUNT:
+            window = self.items[abs(index) :]
+            window[0] = window[0].real
+        return self.items[index].numerator
+
+    return reading(read, items=[fractions.Fraction(n) for n in range(COUNT)])
 
 
 @pattern()

@@ -501,6 +501,22 @@ def test_with_workers_a_streams_writes_do_not_last():
     assert plain(list(loader)) == plain(list(loader)) == expected
 
 
+@forks
+def test_a_streams_own_buffer_is_no_cause_for_serial_reads():
+    class Packed(IterableDataset):
+        def __init__(self):
+            self.tokens = []
+
+        def __iter__(self):
+            for number in range(get_worker_info().id, 40, 2):
+                self.tokens.extend([number] * 3)
+                while len(self.tokens) >= 2:
+                    yield torch.tensor(self.tokens[:2])
+                    self.tokens = self.tokens[2:]
+
+    assert plain(list(AioLoader(Packed(), num_workers=2))) == stock(Packed(), num_workers=2)
+
+
 def test_a_streams_write_to_data_too_large_to_copy_is_reported():
     with pytest.warns(RuntimeWarning) as caught:
         list(AioLoader(Halves(600_000), num_workers=2))

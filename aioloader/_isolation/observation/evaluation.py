@@ -243,7 +243,10 @@ class Evaluator:
             # Where a line runs, an array's part is known by its address once it has a name.
             blind = key is UNKNOWN and not memory.is_array(holder)
             guess = (blind or not scope.runs) and (found is UNKNOWN or found is ABSENT)
-            return reach.one_of(holder) if guess and id(holder) in reach.records else found
+            if not (guess and id(holder) in reach.records):
+                return found
+            copied = expr.args[1].op == "slice" and not memory.is_array(holder)
+            return [reach.one_of(holder)] if copied else reach.one_of(holder)
         if expr.op == "local" and holder is None:
             reach.find(found := scope.locals.get(key, UNKNOWN))
             return found

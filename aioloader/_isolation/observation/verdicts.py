@@ -44,6 +44,10 @@ class Finding(NamedTuple):
     """The attribute or variable of `record`, if it is not all of it."""
     where: Where | None
 
+    @property
+    def is_own_history(self) -> bool:
+        return self.hazard is Hazard.HISTORY and self.record.own
+
     def __str__(self) -> str:
         place = f" ({self.where})" if self.where else ""
         return f"{self.record.path(self.key)} {self.hazard.value[0]}{place}"

@@ -134,6 +134,8 @@ class Watch:
         try:
             if not brief.in_place:
                 findings = verdicts.judge(records, alone or brief.resumes) + trace.findings
+                if brief.resumes and brief.fetches:  # a stream's own state is meant to carry on
+                    findings = [each for each in findings if not each.is_own_history]
             elif brief.resumes and brief.may_copy and (worker := IDENTITY.get()) and worker.asked:
                 for finding in verdicts.accumulating(records):  # it was written for workers
                     remedies.for_stream_in_place(finding)
