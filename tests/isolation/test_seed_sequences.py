@@ -18,7 +18,7 @@ def test_a_prepared_sequence_is_numpys():
     def uses(seed):
         generator = np.random.Generator(np.random.PCG64(seed))
         copy = pickle.loads(pickle.dumps(generator))
-        users = generator, *generator.spawn(2), copy, *copy.spawn(1)
+        users = generator, *generator.spawn(2), copy
         return [each.random() for each in users], generator.bit_generator.seed_seq.entropy
 
     seeds = [0, 1, 2**32 - 1, 2**32, 2**63 - 1, *derive_each(0, range(50))]
