@@ -1,14 +1,16 @@
 """Two ways to reach callers that imported a function by name before it was patched."""
 
+import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, ParamSpec
 
 from aioloader._isolation import compiler
 
+_P = ParamSpec("_P")
 _FOUNDATION = (sys.stdlib_module_names - {"random", "signal"}) | {"numpy", "sympy", "torch"}
 
 _replacements: dict[int, tuple[object, object]] = {}
@@ -16,6 +18,22 @@ _scanned: list[str] = []
 _bound: dict[tuple[int, str], tuple[dict[str, Any], str, object, object]] = {}
 _users: set[object] = set()
 _lock = threading.RLock()
+
+
+def _locked(function: Callable[_P, None]) -> Callable[_P, None]:
+    """On Python 3.14, Ctrl-C as a `with` statement begins would leave the lock held."""
+
+    @functools.wraps(function)
+    def locked(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        lock, taken = _lock, list[bool]()
+        try:
+            taken.extend(map(lock.acquire, [True]))
+            function(*args, **kwargs)
+        finally:
+            if taken:
+                lock.release()
+
+    return locked
 
 
 def redirect(function: Any, replacement: Callable[..., Any]) -> None:
@@ -56,43 +74,43 @@ def replacement_for(value: object) -> object | None:
     return pair[1] if pair and pair[0] is value else None
 
 
+@_locked
 def rebind(again: Iterable[str] = ()) -> None:
     """Find the globals to replace in modules not yet scanned, and in those named in `again`."""
     if not _replacements:
         return
-    with _lock:
-        loaded = list(sys.modules)
-        names = {*again} if loaded == _scanned else {*loaded}.difference(_scanned).union(again)
-        targets = set(_replacements)
-        for name in filter(_may_bind, names):
-            module = sys.modules.get(name)
-            if not issubclass(type(module), ModuleType):
-                continue
-            namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
-            if not targets.isdisjoint(map(id, list(namespace.values()))):
-                for key, value in list(namespace.items()):
-                    if id(value) in targets:
-                        _bound[id(namespace), key] = (namespace, key, *_replacements[id(value)])
-        _scanned[:] = loaded
+    loaded = list(sys.modules)
+    names = {*again} if loaded == _scanned else {*loaded}.difference(_scanned).union(again)
+    targets = set(_replacements)
+    for name in filter(_may_bind, names):
+        module = sys.modules.get(name)
+        if not issubclass(type(module), ModuleType):
+            continue
+        namespace = object.__getattribute__(module, "__dict__")  # leaves lazy modules unloaded
+        if not targets.isdisjoint(map(id, list(namespace.values()))):
+            for key, value in list(namespace.items()):
+                if id(value) in targets:
+                    _bound[id(namespace), key] = (namespace, key, *_replacements[id(value)])
+    _scanned[:] = loaded
+    _apply()
+
+
+@_locked
+def hold(user: object) -> None:
+    """Keep the replacements in place until `release`. At other times they cost nothing."""
+    idle = not _users
+    _users.add(user)
+    if idle:
         _apply()
 
 
-def hold(user: object) -> None:
-    """Keep the replacements in place until `release`. At other times they cost nothing."""
-    with _lock:
-        idle = not _users
-        _users.add(user)
-        if idle:
-            _apply()
-
-
+@_locked
 def release(user: object) -> None:
     """It may run in a finaliser, inside the lock."""
-    with _lock:
-        held = user in _users
-        _users.discard(user)
-        if held and not _users:
-            _apply()
+    held = user in _users
+    _users.discard(user)
+    if held and not _users:
+        _apply()
 
 
 def _apply() -> None:

@@ -34,7 +34,7 @@ class StandIn(InlineRunner):
 
     def work(self) -> bool:
         self._idle = True  # first, so that a queue that is handed over from now on wakes it
-        if not any(queue.inline for queue in self.queues):
+        if not [queue for queue in self.queues if queue.inline]:
             return False
         if not self._is_fit():
             self._scheduler.dismiss_stand_in()
