@@ -63,7 +63,7 @@ def _image_hints(spec: Spec) -> dict[str, str]:
 
 
 def _works_on_pillow(transform: Any, given_pillow: bool) -> bool:
-    """Goes by names, so that nothing is imported. Only a Pillow image is cropped, then converted."""
+    """Goes by names, to import nothing. Only a Pillow image is cropped, then converted."""
     composed = _torchvision_name(type(transform)) == "Compose"
     for step in transform.transforms if composed else [transform]:
         name = _torchvision_name(type(step))

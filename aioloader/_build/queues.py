@@ -65,7 +65,17 @@ class Queues:
             seconds = 0.0 if options.guarded else _CHUNK_SECONDS
             for number in range(readers or 1):
                 owner = number if own else None
-                queues.append(self._on_threads(("fetch", number), fixed, whole, seconds, owner, pacer, [None if shape.sharded else isolation.of_dataset]))
+                queues.append(
+                    self._on_threads(
+                        ("fetch", number),
+                        fixed,
+                        whole,
+                        seconds,
+                        owner,
+                        pacer,
+                        [None if shape.sharded else isolation.of_dataset],
+                    )
+                )
         if shape.awaited and not shape.sharded:
             fixed, owner = (1, 0) if shape.stream else (options.concurrency, None)
             queues.append(self._on_loop("fetch", fixed, whole, owner, pacer))
@@ -163,7 +173,9 @@ class Queues:
         limit = ConcurrencyLimit(min(opening, most), most, opening, cores=None)
         learnt = self._recall((name, "loop"), fixed, limit)
         bundles = not (self._options.guarded and name == "fetch")
-        queue = StageQueue(Venue.LOOP, *learnt, bundles=bundles, whole=whole, owner=owner, pacer=pacer)
+        queue = StageQueue(
+            Venue.LOOP, *learnt, bundles=bundles, whole=whole, owner=owner, pacer=pacer
+        )
         return self._add(queue)
 
     def _opening(self, whole: bool) -> int:

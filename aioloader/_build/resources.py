@@ -8,11 +8,11 @@ from concurrent.futures import Executor
 from typing import Protocol
 from weakref import WeakSet
 
-from aioloader._tuning.load import Learnt
 from aioloader._isolation.isolation import Isolation
 from aioloader._isolation.observation.precautions import Precautions
 from aioloader._runners import async_contexts, loop, pool
 from aioloader._runners.pool import Thread, ThreadPool
+from aioloader._tuning.load import Learnt
 
 
 class Stoppable(Protocol):

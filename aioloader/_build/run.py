@@ -52,7 +52,9 @@ class Run:
         self._routing = object()
         began = perf_counter()
         self._pool, self._isolation, self._lasting = resources.threads(
-            self, spec.options.persistent_workers, functools.partial(_isolate, spec, resources, opening.dataset_epoch)
+            self,
+            spec.options.persistent_workers,
+            functools.partial(_isolate, spec, resources, opening.dataset_epoch),
         )
         try:
             if spec.options.isolate_rng:
@@ -65,7 +67,12 @@ class Run:
         resources.add(self)
 
     def _assemble(
-        self, opening: Opening, wake: Callable[[], None], began: float, spans: list[Span] | None, blocking: bool
+        self,
+        opening: Opening,
+        wake: Callable[[], None],
+        began: float,
+        spans: list[Span] | None,
+        blocking: bool,
     ) -> None:
         spec, options, isolation = self._spec, self._spec.options, self._isolation
         if isolation.in_place and not self._lasting:
@@ -229,7 +236,9 @@ def _count_readers(spec: Spec, isolation: Isolation, opening: Opening) -> int:
         # The first release gave a pipe one reader, and seeded nothing.
         old = opening.resumed and libraries.is_pipe(spec.dataset) and cursor.pipe_seed is None
         return 1 if old else isolation.readers
-    in_order = options.isolation in ("auto", "serial") and not (spec.shape.awaited or options.guarded)
+    in_order = options.isolation in ("auto", "serial") and not (
+        spec.shape.awaited or options.guarded
+    )
     return isolation.readers if in_order and own_state.is_stateful(spec.dataset) else 0
 
 

@@ -7,6 +7,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from functools import cached_property
+from threading import Thread
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 
 from torch.utils.data import DataLoader, Dataset
@@ -16,7 +17,7 @@ from aioloader._isolation.parts import MAPPINGS, Parts, cached, is_plain, parts_
 from aioloader._isolation.statements import asks_for_keys, sets_attributes
 
 _BULK_PACKAGES = {"dask", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy", "xarray", "zarr"}
-_NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor, AbstractEventLoop)
+_NEVER_COPIED = (type, ModuleType, enum.Enum, DataLoader, Executor, AbstractEventLoop, Thread)
 _FEW = 8
 _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 _ASSIGNS = compile("self.value = value", "<cached_property>", "exec")
