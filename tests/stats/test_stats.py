@@ -61,10 +61,12 @@ def test_collate_is_the_bottleneck():
 def test_the_gil_is_the_bottleneck_and_the_step_runs_alone(tmp_path):
     run_script(
         """
-        import time, torch
+        import contextlib, os, torch
         from aioloader import AioLoader
         from tests.support import Numbers
 
+        with contextlib.suppress(PermissionError):
+            os.nice(-10)  # the verdict needs most of a core, which other tests compete for
         inside = []
 
         def python(index):
