@@ -87,11 +87,14 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def on_threads(monkeypatch):
-    """For tests of what threads do ahead of the consumer: no trial moves the work to its thread."""
+    """For tests of what threads do ahead of the consumer: neither a trial nor a late wake, which a
+    busy machine can pass off as a held GIL, makes the work wait for it."""
+    from aioloader._tuning.gil import GilWatch
     from aioloader._tuning.width import UNLIMITED
     from tests import widths
 
     widths.follow(monkeypatch, UNLIMITED)
+    monkeypatch.setattr(GilWatch, "probe", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,8 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30
+PROGRAM_PATIENCE = 900
+"""For a child program, which may compile and import whole frameworks on a busy machine."""
 """Seconds after which a test gives up on something that should happen at once."""
 
 
@@ -22,9 +24,9 @@ def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("aioloader")]
 
 
-def wait_until(condition, describe=lambda: "the condition never held"):
+def wait_until(condition, describe=lambda: "the condition never held", patience=PATIENCE):
     """For state that offers no event to wait on, such as a thread's end."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, describe()
         time.sleep(0.002)
@@ -50,7 +52,7 @@ def start_script(source, folder, *arguments, env=None):
     )
 
 
-def run_script(source, folder, *arguments, env=None, timeout=240):
+def run_script(source, folder, *arguments, env=None, timeout=PROGRAM_PATIENCE):
     """Run `source` in a new Python, which must succeed. Return its stdout and stderr."""
     with start_script(source, folder, *arguments, env=env) as process:
         try:

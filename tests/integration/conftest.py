@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import PROGRAM_PATIENCE, wait_until
 
 
 def free_port():
@@ -28,7 +28,7 @@ def server(command, port, **options):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, **quiet, **options) as process:
         try:
-            wait_until(listening)
+            wait_until(listening, patience=PROGRAM_PATIENCE)
             yield
         finally:
             process.kill()

@@ -5,7 +5,7 @@ import sys
 from tests.integration.jobs import read_epoch, read_third_party
 from tests.integration.jobs.celery_worker import make_app
 from tests.isolation.tools import forks
-from tests.support import PATIENCE, ROOT
+from tests.support import PATIENCE, PROGRAM_PATIENCE, ROOT
 
 
 def ask_worker(folder, task, *launcher):
@@ -16,7 +16,7 @@ def ask_worker(folder, task, *launcher):
         sent = [app.send_task(task) for _ in range(3)]
         with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "C_FORCE_ROOT": "1"}) as worker:
             try:
-                results = [each.get(timeout=4 * PATIENCE, interval=0.05) for each in sent]
+                results = [each.get(timeout=PROGRAM_PATIENCE, interval=0.05) for each in sent]
                 worker.terminate()
                 assert worker.wait(PATIENCE) == 0
             finally:

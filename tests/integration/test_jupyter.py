@@ -7,7 +7,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 from tests.integration.jobs import read_epoch
-from tests.support import PATIENCE, ROOT
+from tests.support import PROGRAM_PATIENCE, ROOT
 
 
 class Notebook:
@@ -31,7 +31,10 @@ class Notebook:
                 self.manager.interrupt_kernel()
 
         reply = self.client.execute_interactive(
-            textwrap.dedent(cell), timeout=2 * PATIENCE, output_hook=receive, stop_on_error=False
+            textwrap.dedent(cell),
+            timeout=PROGRAM_PATIENCE,
+            output_hook=receive,
+            stop_on_error=False,
         )
         assert not outputs["stderr"]
         return reply["content"].get("ename", outputs["value"])
@@ -49,7 +52,7 @@ def notebook(tmp_path_factory):
     client = manager.client()
     client.start_channels()
     try:
-        client.wait_for_ready(4 * PATIENCE)
+        client.wait_for_ready(PROGRAM_PATIENCE)
         notebook = Notebook(manager, client)
         imports = """
             import asyncio, threading

@@ -12,7 +12,7 @@ import pytest
 
 from aioloader.__main__ import main
 from tests.integration.conftest import free_port
-from tests.support import ROOT
+from tests.support import PROGRAM_PATIENCE, ROOT
 
 PROGRAMS = Path(__file__).with_name("programs")
 RUN = ["-m", "aioloader", "run"]
@@ -28,7 +28,7 @@ def python(folder, *arguments, forks=True):
         env={**os.environ, "OMP_NUM_THREADS": "1", **env},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=PROGRAM_PATIENCE,
     )
 
 

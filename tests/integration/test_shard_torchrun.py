@@ -6,7 +6,7 @@ import sys
 from tests.integration.conftest import free_port
 from tests.integration.shard_files import write_many
 from tests.store import FileStore
-from tests.support import ROOT
+from tests.support import PROGRAM_PATIENCE, ROOT
 
 
 def test_two_ranks_are_killed_and_three_train_on_exactly_what_is_left(tmp_path):
@@ -16,7 +16,7 @@ def test_two_ranks_are_killed_and_three_train_on_exactly_what_is_left(tmp_path):
         command += [ROOT / "tests/integration/jobs/shard_ranks.py", source, str(killed_at)]
         env = {**os.environ, "PYTHONPATH": str(ROOT)}
         return subprocess.run(
-            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200
+            command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=PROGRAM_PATIENCE
         )
 
     def trained(name):

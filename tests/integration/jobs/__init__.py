@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from aioloader import AioLoader
-from tests.support import ROOT, flat
+from tests.support import PROGRAM_PATIENCE, ROOT, flat
 
 forks = []
 os.register_at_fork(before=lambda: forks.append(1))
@@ -39,7 +39,7 @@ def run_job(name, folder, *arguments, ranks=1, env=None):
             process = subprocess.Popen(command, cwd=folder, env=env | own, stdout=file, stderr=file)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        deadline = time.monotonic() + 200
+        deadline = time.monotonic() + PROGRAM_PATIENCE
         # A rank that fails leaves the others waiting for it, so watch them all.
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
             if time.monotonic() > deadline:
