@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import io
 import itertools
 import multiprocessing
@@ -24,7 +25,7 @@ from torch.utils.data import (
 )
 
 from aioloader import AioLoader
-from aioloader._isolation.observation import observer
+from aioloader._isolation.observation import insides, observer
 from aioloader._isolation.observation.observer import Setup
 from aioloader._tuning.costs import Means, affordable
 from tests.isolation.patterns import COUNT, PATTERNS, pause, reading
@@ -147,6 +148,23 @@ def test_a_transforms_memo_is_shared_whatever_its_name():
 
     assert samples(Numbers(20), transform=(slow := Slow()), num_workers=4) == list(range(20))
     assert len(slow.answers) == 20
+
+
+def test_threads_that_race_to_fill_a_cached_property_do_not_change_its_object():
+    class Model:
+        text = ""
+
+        @functools.cached_property
+        def members(self):
+            return []
+
+    model = Model()
+    model.text, first = "one", model.members
+    state = insides.state_of(model)
+    model.members = list(first)
+    assert not insides.has_changed(state)
+    model.text = "two"
+    assert insides.has_changed(state)
 
 
 def test_a_closure_over_a_running_loop_stays_parallel():

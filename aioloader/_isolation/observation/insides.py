@@ -1,6 +1,7 @@
 """Looks into a library's object, whose methods are not stepped through."""
 
 import gc
+import inspect
 from collections.abc import Iterator
 from types import CodeType, MethodType, ModuleType
 from typing import Any
@@ -55,15 +56,24 @@ def state_of(value: Any) -> State:
 
 
 def has_changed(state: State) -> bool:
-    """Filling an attribute that was unset is no change."""
+    """Filling an attribute that was unset is no change, nor is a cached property's value."""
     for each, old in state:
         new = _state(each)
         if type(each) in generators.KINDS:
             if new != old:
                 return True
-        elif any(part is not None and new.get(key) is not part for key, part in old.items()):
+        elif any(
+            part is not None and new.get(key) is not part and not _is_cached(type(each), key)
+            for key, part in old.items()
+        ):
             return True
     return False
+
+
+def _is_cached(kind: type, name: str) -> bool:
+    """Threads that miss a cached property together each store a value, the last over the first."""
+    member = inspect.getattr_static(kind, name, None)
+    return inspect.ismethoddescriptor(member) and not isinstance(member, staticmethod | classmethod)
 
 
 def _has_state(kind: type) -> bool:
