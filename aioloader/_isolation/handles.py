@@ -4,6 +4,8 @@ import contextlib
 import io
 import os
 import subprocess
+import sys
+import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -36,6 +38,16 @@ _UNSAFE = {
     ("torchcodec", "VideoDecoder"),
     ("torchvision", "VideoReader"),
 }
+
+# A ZipFile has a lock, but counts its open members outside it, which only the GIL makes atomic.
+# In these releases it also skips a member's header from wherever another thread left the file.
+SHARES_ZIP_FILES = not (
+    sysconfig.get_config_var("Py_GIL_DISABLED")
+    or (3, 12) <= sys.version_info < (3, 12, 9)
+    or (3, 13) <= sys.version_info < (3, 13, 2)
+)
+if not SHARES_ZIP_FILES:
+    _UNSAFE.add(("zipfile", "ZipFile"))
 
 
 @cached

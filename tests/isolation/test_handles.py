@@ -21,6 +21,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from aioloader import AioLoader
+from aioloader._isolation.handles import SHARES_ZIP_FILES
 from tests.isolation.patterns import pause
 from tests.isolation.tools import Meeting, alone, samples
 from tests.support import Numbers, Stream, flat, loader_threads, wait_until
@@ -366,8 +367,31 @@ def test_handles_that_are_safe_do_not_stop_parallel_reads(path, tmp_path):
     with open(tmp_path / "log", "w") as log, zipfile.ZipFile(tmp_path / "zip") as archive:
         meet = Meeting()
         dataset = Numbers(4, lambda index: meet() or index)
-        dataset.held = [closed, log, archive]
+        dataset.held = [closed, log, archive] if SHARES_ZIP_FILES else [closed, log]
         assert samples(dataset, num_workers=2) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("held", [False, True], ids=["opened on first use", "held"])
+def test_a_zip_file_is_shared_only_where_python_makes_that_safe(tmp_path, held):
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        for index, record in enumerate(RECORDS):
+            member = zipfile.ZipInfo(str(index))
+            member.extra = b"UT\5\0\1\0\0\0\0"  # a time, as the zip program adds
+            archive.writestr(member, record)
+
+    class Members(Numbers):
+        archive = None
+
+        def __getitem__(self, index):
+            if self.archive is None:
+                self.archive = zipfile.ZipFile(tmp_path / "zip")
+            return self.archive.read(str(index % COUNT))
+
+    dataset, serial = Members(100 * COUNT), held and not SHARES_ZIP_FILES
+    with zipfile.ZipFile(tmp_path / "zip") as archive:
+        dataset.archive = archive if held else None
+        with pytest.warns(RuntimeWarning, match="serially") if serial else contextlib.nullcontext():
+            assert samples(dataset, num_workers=8, batch_size=50) == 100 * RECORDS
 
 
 @pytest.mark.parametrize("settings", [{"num_workers": 0}, {"isolation": "serial"}])
