@@ -5,6 +5,7 @@ import collections
 import functools
 import io
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -211,8 +212,10 @@ HISTORIES = {
 
 
 @workers
+@pytest.mark.parametrize("slow", [0.0, math.inf], ids=["slow reads", "quick reads"])
 @pytest.mark.parametrize("name", HISTORIES)
-def test_samples_that_depend_on_earlier_ones_are_read_in_order(name, workers):
+def test_samples_that_depend_on_earlier_ones_are_read_in_order(monkeypatch, name, slow, workers):
+    monkeypatch.setattr(observer, "_SLOW", slow)
     expected = flat(DataLoader(HISTORIES[name](), 4))
     loader = AioLoader(HISTORIES[name](), 4, num_workers=workers)
     with pytest.warns(RuntimeWarning, match=rf"dataset.{name} carries data.*py:\d+") as caught:

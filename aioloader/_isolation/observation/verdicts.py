@@ -180,6 +180,11 @@ def _is_edited_row(record: Stored) -> bool:
     )
 
 
+def keeps_data(record: Stored) -> bool:
+    """Only the next call shows whether that was set up once, or is carried from call to call."""
+    return not record.keyed and any(map(_is_data, record.changes().values()))
+
+
 def _history(record: Stored) -> Iterator[Finding]:
     """What makes a sample depend on which samples its worker had before."""
     value, kinds = record.value, {write.change for write in record.writes}

@@ -176,7 +176,10 @@ def _is_state(record: Stored) -> bool:
     if not record.own:
         return bool(record.writes)
     local = record.fresh or any(each.own and each.variables for each in record.lineage())
-    return not local and any(write.change is not Change.FILL for write in record.writes)
+    if local or not record.writes:
+        return False
+    only_fills = all(write.change is Change.FILL for write in record.writes)
+    return not only_fills or verdicts.keeps_data(record)
 
 
 def _open_descriptors() -> int:
