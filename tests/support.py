@@ -15,9 +15,9 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30
+"""Seconds after which a test gives up on something that should happen at once."""
 PROGRAM_PATIENCE = 900
 """For a child program, which may compile and import whole frameworks on a busy machine."""
-"""Seconds after which a test gives up on something that should happen at once."""
 
 
 def loader_threads():
