@@ -163,7 +163,10 @@ def test_persistent_workers_keep_their_threads():
         first = set(flat(loader))
         next(iter(loader))
         assert set(flat(loader)) == first
-    assert not first.pop().is_alive()
+    thread = first.pop()
+    assert thread not in threading.enumerate()
+    thread.join(PATIENCE)  # Python unlists a thread a moment before it stops being alive
+    assert not thread.is_alive()
 
 
 def test_threads_may_share_an_iterator():
