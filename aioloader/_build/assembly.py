@@ -97,7 +97,7 @@ class Assembly:
         collating = None
         if not self._regroups:
             shares = groups and groups[-1][0].ordinary and not groups[-1][0].awaits
-            queue = steps[-1].queue if shares else self._queues.for_collate()
+            queue = self._queues.for_collate(beside=steps[-1].queue if shares else None)
             # A thread collates the batch whose last sample it finishes, and a task seldom does.
             queues += [queue] if not shares and queues[-1].venue is Venue.LOOP else []
         self.lookaheads.append(self._lookahead(queues, first=not number))

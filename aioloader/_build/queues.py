@@ -104,13 +104,14 @@ class Queues:
         remote = first.executor != "thread"
         seconds = _REMOTE_CHUNK_SECONDS if remote else _CHUNK_SECONDS
         observers = [self._isolation.of_stages[function.number] for function in group]
-        if group[-1].name == self._spec.stages[-1].name:
-            observers += [self._isolation.of_collate] * first.ordinary  # it may collate too
         queue = self._for_functions(name, fixed, False, seconds, pacer, observers, remote)
         self._pinning += [queue] * first.yields
         return queue
 
-    def for_collate(self) -> StageQueue:
+    def for_collate(self, beside: StageQueue | None = None) -> StageQueue:
+        """It can share `beside`, unless watching it would hold up that queue's other jobs."""
+        if beside is not None and self._isolation.of_collate is None:
+            return beside
         workers, observers = self._options.num_workers, [self._isolation.of_collate]
         return self._for_functions("collate", workers, True, 0.0, None, observers, False)
 

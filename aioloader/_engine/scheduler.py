@@ -283,7 +283,8 @@ class Scheduler:
             return following
 
     def _may_collate(self, worker: Worker, job: Job) -> bool:
-        return not (worker.retired or job.queue.is_serial()) and worker.collates(job.block)
+        one_at_a_time = job.queue.alone or job.queue.is_serial()
+        return not (worker.retired or one_at_a_time) and worker.collates(job.block)
 
     def _next_for(self, worker: Worker, now: float) -> Job | None:
         queues = worker.queues

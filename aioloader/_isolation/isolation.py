@@ -95,7 +95,9 @@ class Isolation:
             for stage in stages
         ]
         stock = stacks or options.collate_fn in (default_convert, list, tuple)
-        self.of_collate = None if stock else self._observer("collate_fn", False, False, alone=False)
+        self.of_collate = (
+            None if stock else self._observer("collate_fn", False, False, owns_changes=False)
+        )
 
     @property
     def minds_threads(self) -> bool:

@@ -31,7 +31,7 @@ from aioloader._isolation.observation.observer import Setup
 from aioloader._tuning.costs import Means, affordable
 from tests.isolation.patterns import COUNT, PATTERNS, pause, reading
 from tests.isolation.tools import Meeting, forks, samples, stock
-from tests.support import Numbers, Stream, flat, loader_threads, plain, wait_until
+from tests.support import PATIENCE, Numbers, Stream, flat, loader_threads, plain, wait_until
 
 workers = pytest.mark.parametrize("workers", [None, 4])
 
@@ -235,6 +235,28 @@ def test_a_collate_method_that_changes_size_every_few_batches_is_reported():
     vars(dataset).update(batches=0, size=1)
     with pytest.warns(RuntimeWarning, match="size carries data from one call into later ones"):
         assert len(list(AioLoader(dataset, 2, collate_fn=dataset.collate))) == 20
+
+
+@pytest.mark.parametrize("follows", ["fetch", "stage"])
+def test_a_collate_functions_first_call_has_what_it_fills_to_itself(monkeypatch, follows):
+    monkeypatch.setattr(observer, "_PATIENCE", PATIENCE)
+    made, first, filled = [], threading.Lock(), threading.Event()
+
+    def make(index):
+        made.append(index)
+        return index
+
+    def collate(batch):
+        if first.acquire(blocking=False):
+            wait_until(lambda: len(made) >= 12)  # other batches are finished meanwhile
+            filled.set()
+        assert filled.is_set()
+        return batch
+
+    dataset = reading(lambda _, index: make(index) if follows == "fetch" else index)
+    transform = make if follows == "stage" else None
+    loader = AioLoader(dataset, 2, num_workers=4, collate_fn=collate, transform=transform)
+    assert flat(loader) == list(range(COUNT))
 
 
 def test_a_write_that_begins_in_mid_pass_is_reported_and_then_prevented(monkeypatch):

@@ -49,7 +49,7 @@ class Observer:
         known = precautions.passes > 1 and not precautions.observations
         self._wanted = _FIRST_CALLS_IF_HARMLESS if known and not brief.resumes else _FIRST_CALLS
         self._done = self._statements = 0
-        self._alone = brief.alone and brief.parallel and brief.may_copy and not brief.resumes
+        self._alone = brief.parallel and brief.may_copy and not brief.resumes
         self._due = self._pause = 0.0
         self._detaches = self._compared = False
         self._patience = _SLOW if known else _PATIENCE
@@ -128,7 +128,7 @@ class Observer:
             self._running[watch] = None
             if settled:
                 self._due = math.inf  # one at a time is enough
-            result = watch.run(function, args, lambda: self._alone or swapped)
+            result = watch.run(function, args, lambda: self._alone)
         finally:
             with self._lock:
                 self._learn(watch, first)

@@ -45,8 +45,9 @@ class Brief(NamedTuple):
     resumes: bool = False
     """Its calls are the steps of an iterator."""
     parallel: bool = True
-    alone: bool = True
-    """Its first calls can be made one at a time, since it has its queue to itself."""
+    owns_changes: bool = True
+    """A change that no line explains is its doing. Not so for a collate function, which is often
+    the dataset's own method, and runs beside the dataset's reads."""
     stacked: bool = False
     """Its results go straight into `default_collate`, which copies them."""
     fetches: bool = False
@@ -133,7 +134,8 @@ class Watch:
         records, findings = list(trace.reach.records.values()), []
         try:
             if not brief.in_place:
-                findings = verdicts.judge(records, alone or brief.resumes) + trace.findings
+                blamed = (alone and brief.owns_changes) or self._given.swapped or brief.resumes
+                findings = verdicts.judge(records, blamed) + trace.findings
                 if brief.resumes and brief.fetches:  # a stream's own state is meant to carry on
                     findings = [each for each in findings if not each.is_own_history]
             elif brief.resumes and brief.may_copy and (worker := IDENTITY.get()) and worker.asked:
