@@ -18,7 +18,7 @@ from aioloader._plan.permutation import Permutation
 from aioloader._plan.pieces import INDEXED, Address, Piece
 from aioloader._seeds import derive
 from aioloader._shape import awaits, by_batch_only
-from aioloader._sources.background import Background
+from aioloader._sources.background import Background, Stopped
 from aioloader._sources.refills import Refills
 
 Record = tuple[int, int, int, Any]
@@ -243,5 +243,6 @@ def _pumped(
             yield item
     finally:
         task.cancel()
-        if begun and not background.stopped:
-            background.wait(left)  # it may be entered again at once
+        if begun:
+            with contextlib.suppress(Stopped):
+                background.wait(left)  # it may be entered again at once
