@@ -80,6 +80,8 @@ class StageQueue:
         """How many workers may ever serve it, given what its functions were seen to do."""
         self.crew: dict[str, None] = {}
         """Those that have."""
+        self._latest: tuple[str | None, bool] = None, False
+        """Who took its last job, and whether that was the consumer."""
         self._busy, self._news = 0.0, -1
         self._settled = self.alone = self.helped = False
         self.inline = False
@@ -89,17 +91,21 @@ class StageQueue:
     def _follow(self) -> None:
         """Apply what watching its functions has shown."""
         cap: float = UNLIMITED
-        alone = on_demand = False
+        alone = on_demand = stateful = False
         for observer in self.observers:
             alone, self._news = observer.is_alone() or alone, observer.news
             if self._means is not None and self.learnt.limit is not None:
                 cap = min(cap, affordable(observer.setup, self._means, len(self.crew), self._busy))
             self.exclusive = self.exclusive or observer.serial
             on_demand = on_demand or observer.on_demand
-        self.cap = 1 if self.exclusive else int(cap)
+            stateful = stateful or observer.keeps_state
+        stateful = stateful or self.exclusive
+        self.cap = 1 if stateful else int(cap)
         self.limit = 1 if alone else min(self.cap, max(self._wanted, 1))
-        if self.exclusive:  # its next call goes on from the state that its last one left
-            self.inline = self.inline and self.helped
+        if stateful:  # its next call goes on from the state that its last one left
+            name, stood_in = self._latest
+            self.inline = stood_in and self.helped
+            self.crew = {} if name is None or stood_in else {name: None}
         else:
             affords = self.inline or len(self.crew) < self.cap
             self.inline = self.helped and not self._wanted and affords
@@ -165,8 +171,10 @@ class StageQueue:
             return None
         job, chunk = self.jobs[0][2], self.chunk
         self.running += 1
-        if self.observers and not self.inline:
-            self.crew[worker.name] = None
+        if self.observers:
+            self._latest = worker.name, self.inline
+            if not self.inline:
+                self.crew[worker.name] = None
         if self.bundle > chunk:  # but never so that a thread would go without work
             backlog = len(self.jobs) * len(job.block.indices)
             chunk = max(chunk, min(self.bundle, backlog // self.limit))

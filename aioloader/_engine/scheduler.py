@@ -289,7 +289,7 @@ class Scheduler:
     def _next_for(self, worker: Worker, now: float) -> Job | None:
         queues = worker.queues
         for queue in self._exclusive:
-            if queue.exclusive and worker.name in queue.crew:  # no other worker can serve it
+            if queue.cap == 1 and worker.name in queue.crew:  # no other worker can serve it
                 queues = [queue, *queues]
         for queue in queues:
             if queue.pinned and self._has_room(queue) and (job := queue.take_pinned(worker)):

@@ -26,6 +26,7 @@ from torch.utils.data import (
 )
 
 from aioloader import AioLoader
+from aioloader._engine.queue import StageQueue
 from aioloader._isolation.observation import insides, observer
 from aioloader._isolation.observation.observer import Setup
 from aioloader._tuning.costs import Means, affordable
@@ -221,6 +222,29 @@ def test_samples_that_depend_on_earlier_ones_are_read_in_order(monkeypatch, name
     with pytest.warns(RuntimeWarning, match=rf"dataset.{name} carries data.*py:\d+") as caught:
         assert flat(loader) == flat(loader) == expected
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+@pytest.mark.parametrize("change", ["the width", "a stage"])
+def test_first_reads_that_keep_state_stay_with_one_worker(monkeypatch, name, change):
+    """Each worker has its own state, so a change of hands would start the history again."""
+    monkeypatch.setattr(observer, "_PATIENCE", PATIENCE)
+    take = StageQueue.take
+
+    def flip(queue, *args):  # as the tuner may, once a job has begun
+        job = take(queue, *args)
+        queue.configure(2 * queue.inline, 1, 0.0, 0.0)
+        return job
+
+    def slowly(sample):
+        pause()
+        return sample
+
+    if change == "the width":
+        monkeypatch.setattr(StageQueue, "take", flip)
+    loader = AioLoader(HISTORIES[name](), 4, transform=slowly if change == "a stage" else None)
+    with pytest.warns(RuntimeWarning, match="carries data"):
+        assert flat(loader) == flat(DataLoader(HISTORIES[name](), 4))
 
 
 def test_a_collate_method_that_changes_size_every_few_batches_is_reported():

@@ -50,7 +50,7 @@ class Observer:
         self._wanted = _FIRST_CALLS_IF_HARMLESS if known and not brief.resumes else _FIRST_CALLS
         self._done = self._statements = 0
         self._alone = brief.parallel and brief.may_copy and not brief.resumes
-        self._due = self._pause = 0.0
+        self._due = self._pause = self._state_until = 0.0
         self._detaches = self._compared = False
         self._patience = _SLOW if known else _PATIENCE
         self._reset: set[Any] = set()
@@ -59,6 +59,14 @@ class Observer:
     def serial(self) -> bool:
         serial = self._precautions.serial
         return bool(serial) and (self._brief.name in serial or "worker_init_fn" in serial)
+
+    @property
+    def keeps_state(self) -> bool:
+        """A first call has left state in its worker. Only that worker's next shows what it is.
+
+        The worker may be stuck in another job, so it is not waited for long.
+        """
+        return self._alone and perf_counter() < self._state_until
 
     @property
     def on_demand(self) -> bool:
@@ -146,6 +154,8 @@ class Observer:
 
     def _learn(self, watch: Watch, first: bool) -> None:
         self._detaches = self._detaches or watch.aliases
+        if watch.writes or self._state_until:
+            self._state_until = perf_counter() + _PATIENCE
         setup = self._setup
         if not self._done and watch.size:
             computes = watch.cpu - watch.trace.overhead > _CHEAP_SETUP + watch.trace.overhead
