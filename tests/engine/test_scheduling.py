@@ -110,6 +110,7 @@ def test_cheap_samples_travel_in_chunks(tmp_path):
     assert (tmp_path / "trace.json").read_text().count('"fetch"') < 2560
 
 
+@pytest.mark.usefixtures("on_threads")
 def test_prefetch_factor_is_batches_for_each_worker():
     read = []
     dataset = Numbers(999, lambda index: read.append(index) or index)
