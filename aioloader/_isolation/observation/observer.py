@@ -154,7 +154,7 @@ class Observer:
 
     def _learn(self, watch: Watch, first: bool) -> None:
         self._detaches = self._detaches or watch.aliases
-        if watch.writes or self._state_until:
+        if watch.keeps_state or self._state_until:
             self._state_until = perf_counter() + _PATIENCE
         setup = self._setup
         if not self._done and watch.size:

@@ -83,6 +83,8 @@ class Watch:
         """Its own time, and the thread's with the watching."""
         self.aliases = self.exposes = self.writes = False
         """Whether its results must be copied; it gave stored data to a transform; it wrote any."""
+        self.keeps_state = False
+        """Some of what it wrote is its worker's own."""
         self.size, self.descriptors = 0.0, 0
         """What it made and kept."""
         self.moves: list[tuple[Any, Write, bool]] = []
@@ -156,7 +158,8 @@ class Watch:
 
     def _measure(self, records: list[Stored], findings: list[verdicts.Finding]) -> None:
         self.exposes = bool(self.trace.evaluator.exposed)
-        self.writes = any(map(_is_state, records))
+        written = list(filter(_is_state, records))
+        self.writes, self.keeps_state = bool(written), any(record.own for record in written)
         private = [each.record for each in findings if not each.record.element]
         kept = [r for r in records if r.own and not r.view] + private
         made = [v for r in kept for v in r.changes().values() if type(v) not in ATOMS]
