@@ -126,6 +126,10 @@ class Lookahead:
                 held.add(block.reader)
         return None
 
+    def would_overtake(self, block: Block) -> bool:
+        """Whether a block that must be delivered before this one is still unfinished."""
+        return self._in_order and next((b for b in self.blocks if not b.ready), block) is not block
+
     def bring_forward(self, block: Block) -> None:
         if self.blocks[0] is not block:
             self.blocks.remove(block)

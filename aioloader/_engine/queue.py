@@ -126,6 +126,11 @@ class StageQueue:
             o.serial for o in self.observers
         )
 
+    @property
+    def has_history(self) -> bool:
+        """A call may depend on the one before. Until the first has ended, that is not known."""
+        return self.cap == 1 or (self.alone and not self.finished)
+
     def admits(self, worker: Worker | None) -> bool:
         """`None` stands for a new worker."""
         if self.inline or (worker is not None and worker.stands_in):

@@ -316,9 +316,11 @@ class Scheduler:
         block = job.block
         if queue.inline:  # a later sample could keep the consumer from a batch that is ready
             return self._is_needed(block)
-        sample_bytes = self.segments[block.segment].sample_bytes or 0.0
-        fits = self.size + self._expected * sample_bytes < self.meters.buffer_limit
-        return fits or job.step is block.collate or self._is_needed(block)
+        lookahead = self.segments[block.segment]
+        if job.step is block.collate:
+            return not (queue.whole and queue.has_history and lookahead.would_overtake(block))
+        expected = self._expected * (lookahead.sample_bytes or 0.0)
+        return self.size + expected < self.meters.buffer_limit or self._is_needed(block)
 
     def _is_needed(self, block: Block) -> bool:
         """Whether the consumer cannot go on without `block`."""

@@ -247,7 +247,8 @@ def test_first_reads_that_keep_state_stay_with_one_worker(monkeypatch, name, cha
         assert flat(loader) == flat(DataLoader(HISTORIES[name](), 4))
 
 
-def test_a_collate_method_that_changes_size_every_few_batches_is_reported():
+@pytest.mark.usefixtures("on_threads")
+def test_a_collate_method_that_changes_size_every_few_batches_is_called_in_order():
     class Data(Numbers):
         def collate(self, samples):
             self.batches += 1
@@ -255,10 +256,21 @@ def test_a_collate_method_that_changes_size_every_few_batches_is_reported():
                 self.size = random.randrange(1000)
             return self.size
 
-    dataset = Data(40)
-    vars(dataset).update(batches=0, size=1)
-    with pytest.warns(RuntimeWarning, match="size carries data from one call into later ones"):
-        assert len(list(AioLoader(dataset, 2, collate_fn=dataset.collate))) == 20
+    def sizes(workers, read=None):
+        dataset = Data(40, read or int)
+        vars(dataset).update(batches=0, size=1)
+        return list(AioLoader(dataset, 2, num_workers=workers, collate_fn=dataset.collate, seed=0))
+
+    def first_comes_late(index):
+        if index == 7:
+            overtaken.set()
+        assert index or overtaken.wait(PATIENCE)
+        return index
+
+    for workers in (None, 4):
+        overtaken = threading.Event()
+        with pytest.warns(RuntimeWarning, match="size carries data from one call into later ones"):
+            assert sizes(workers, first_comes_late) == sizes(0)
 
 
 @pytest.mark.parametrize("follows", ["fetch", "stage"])
