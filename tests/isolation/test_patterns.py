@@ -16,9 +16,13 @@ from tests.isolation.patterns import PATTERNS
 from tests.isolation.tools import forks
 from tests.support import plain
 
+# pandas sets this for a moment as it indexes. A library's own filters are not kept to its worker.
+PANDAS_FILTER = ("always", None, DeprecationWarning, None, 0)
+
 
 def settings():
-    return sys.stdout, list(warnings.filters), torch.get_default_dtype(), os.getcwd()
+    filters = [each for each in warnings.filters if each != PANDAS_FILTER]
+    return sys.stdout, filters, torch.get_default_dtype(), os.getcwd()
 
 
 def in_a_process(dataset):
