@@ -99,11 +99,9 @@ def on_threads(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def leaves_nothing_behind():
-    from tests.support import loader_threads, wait_until
+    from tests.support import wait_for_threads_to_end
 
     yield
-    if loader_threads():
-        gc.collect()
-    wait_until(lambda: not loader_threads(), loader_threads)
+    wait_for_threads_to_end()
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         assert not sys._is_gil_enabled()

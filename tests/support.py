@@ -1,6 +1,7 @@
 """Helpers and datasets that many tests use."""
 
 import asyncio
+import gc
 import os
 import subprocess
 import sys
@@ -22,6 +23,17 @@ PROGRAM_PATIENCE = 900
 
 def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("aioloader")]
+
+
+def wait_for_threads_to_end():
+    """A worker may still refer to a pass's cycle for a moment, so one collection can miss it."""
+
+    def ended():
+        if loader_threads():
+            gc.collect()
+        return not loader_threads()
+
+    wait_until(ended, loader_threads)
 
 
 def wait_until(condition, describe=lambda: "the condition never held", patience=PATIENCE):

@@ -21,7 +21,13 @@ import aioloader
 from aioloader import AioLoader, Budget
 from aioloader._patch.served import PatchedIterator
 from tests.isolation.tools import draws, forks, global_states, seed_all
-from tests.support import AsyncNumbers, Numbers, flat, loader_threads, plain, wait_until
+from tests.support import (
+    AsyncNumbers,
+    Numbers,
+    flat,
+    plain,
+    wait_for_threads_to_end,
+)
 
 pytestmark = forks
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -174,8 +180,7 @@ def test_persistent_workers_end_with_a_loader_whose_method_they_call():
 
     with aioloader.patch():
         assert list(iter(Bound())) == [2, 10]
-        gc.collect()
-        wait_until(lambda: not loader_threads())
+        wait_for_threads_to_end()
 
 
 def test_a_subclass_that_wraps_the_iterator_still_does():
