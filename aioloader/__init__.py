@@ -2,10 +2,10 @@
 
 from aioloader._batching.by_budget import Budget
 from aioloader._check import CheckReport, check
-from aioloader._isolation.rng_context import rng
 from aioloader._loader import AioLoader
 from aioloader._mix import Mix
 from aioloader._patch.switch import patch
+from aioloader._rng.contexts import rng
 from aioloader._stages.chain import Stage
 from aioloader._stages.pack import Pack
 from aioloader._stages.shuffle import Shuffle

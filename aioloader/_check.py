@@ -7,12 +7,13 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from aioloader._isolation import generators, parts
 from aioloader._loader import AioLoader
 from aioloader._options import Auto, check_int
+from aioloader._rng import generators
 from aioloader._shape import is_stream
 from aioloader._stages.chain import OrderedStage, Stage
-from aioloader._tree import fingerprints
+from aioloader._util.tree import fingerprints
+from aioloader._workers import parts
 
 _SAMPLES = 512
 _WORKERS = 8

@@ -14,9 +14,9 @@ from torch.utils.data import (
 )
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
-from aioloader._errors import warn
 from aioloader._plan.permutation import SeededSampler
 from aioloader._shape import is_stream
+from aioloader._util.errors import warn
 
 BATCHED_AGAIN = (
     "the dataset is a DataLoader, so its batches are batched again, and it still uses its own "

@@ -25,16 +25,15 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
-from aioloader import _conversion, _lightning
+from aioloader import _conversion
 from aioloader._batching.by_budget import Budget
-from aioloader._build.elastic import shared_out
-from aioloader._build.resources import Resources
-from aioloader._build.spec import Spec
-from aioloader._errors import warn
-from aioloader._isolation import setup
-from aioloader._iterators import AsyncIterator, Iterator, until
+from aioloader._compat import lightning
 from aioloader._options import Auto, Catch, check_int
-from aioloader._passes import Lengths, Pass
+from aioloader._pass.delivery import Lengths, Pass
+from aioloader._pass.elastic import shared_out
+from aioloader._pass.iterators import AsyncIterator, Iterator, until
+from aioloader._pass.resources import Resources
+from aioloader._pass.spec import Spec
 from aioloader._plan import checkpoint, own_state
 from aioloader._plan.epochs import Epochs
 from aioloader._plan.fitting import fitted
@@ -49,6 +48,8 @@ from aioloader._stats.timeline import write_timeline
 from aioloader._stats.watch import Watch
 from aioloader._tuning import host
 from aioloader._tuning.load import Learnt
+from aioloader._util.errors import warn
+from aioloader._workers import setup
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -342,10 +343,10 @@ class AioLoader(DataLoader[T_co]):
         if self._resources is None:
             self._resources = Resources(self._learnt)
             weakref.finalize(self, self._resources.release).atexit = False
-        if not (self._epochs.begun or self._epochs.loaded) and _lightning.leaves_state_out():
+        if not (self._epochs.begun or self._epochs.loaded) and lightning.leaves_state_out():
             own = spec.sampling.stateful is not None or own_state.is_stateful(self.dataset)
             if own or (spec.shape.stream and self.seed is not None):
-                warn(_lightning.STATE_LEFT_OUT)
+                warn(lightning.STATE_LEFT_OUT)
         promised, total = self._IterableDataset_len_called, None
         if spec.options.progress:
             with contextlib.suppress(TypeError):
@@ -393,7 +394,7 @@ class AioLoader(DataLoader[T_co]):
         spec = self._spec_for_state()
         work = self._newest() if self._newest else None
         cursor = work.unstarted_cursor() if work else None
-        epochs, unused = self._epochs.peek(spec.sampling), _lightning.holds_a_batch()
+        epochs, unused = self._epochs.peek(spec.sampling), lightning.holds_a_batch()
         return epochs.save(spec.subject, self._length(spec), cursor, unused)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from aioloader._composites import awaitable
 from aioloader._plan import own_state
-from aioloader._seeds import derive
 from aioloader._shape import Sharded, is_sharded, is_stream
-from aioloader._sources.sharded import iterate
+from aioloader._sources.shards.sharded import iterate
+from aioloader._util.seeds import derive
 
 
 class Mix(Sharded):

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 import torch
 
-from aioloader._errors import BUGS, on_wrong_loop
+from aioloader._util.errors import BUGS, on_wrong_loop
 
 Catch = type[BaseException] | tuple[type[BaseException], ...]
 

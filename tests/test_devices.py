@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from aioloader import AioLoader, _devices
+from aioloader import AioLoader
+from aioloader._util import devices
 from tests.support import PATIENCE, AsyncNumbers, Numbers, wait_until
 
 DEVICE = torch.device("cuda", 1)
@@ -30,7 +31,7 @@ class FakeStream:
         self.fake.note(f"{self.name} waits for copy", event)
 
 
-class Fake(_devices.Backend):
+class Fake(devices.Backend):
     """Notes each call with its thread. A batch is known by its first number."""
 
     def __init__(self):
@@ -91,7 +92,7 @@ class Fake(_devices.Backend):
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(_devices, "backend", fake := Fake())
+    monkeypatch.setattr(devices, "backend", fake := Fake())
     monkeypatch.setattr("aioloader._options.Options._check_device", lambda _: None)
     return fake
 
@@ -191,7 +192,7 @@ def test_all_threads_have_the_consumers_device_which_stays_as_it_is(fake):
 
 def test_workers_may_pin_with_every_cuda_build_of_torch_for_linux():
     linked = sys.platform == "linux" and bool(torch.version.cuda or torch.version.hip)
-    assert _devices.Backend().pins_on_any_thread(DEVICE) == linked
+    assert devices.Backend().pins_on_any_thread(DEVICE) == linked
 
 
 class Slotted:

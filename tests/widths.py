@@ -2,7 +2,7 @@
 
 import itertools
 
-from aioloader._build.queues import Queues
+from aioloader._pass.queues import Queues
 from aioloader._tuning.width import UNLIMITED, WidthSearch
 
 

@@ -25,11 +25,11 @@ from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
 from aioloader._options import Options
-from aioloader._seeds import derive
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._shape import is_plain_subset
-from aioloader._sizes import size_of
+from aioloader._util.seeds import derive
+from aioloader._util.sizes import size_of
 
 _STOCK: dict[Any, Callable[..., Any]] = {
     torch.Tensor: stock.collate_tensor_fn,

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from aioloader import _devices
 from aioloader._batching.buffers import is_plain
-from aioloader._isolation import thread_state
+from aioloader._compat import thread_state
 from aioloader._options import Options
-from aioloader._tree import map_leaves
+from aioloader._util import devices
+from aioloader._util.tree import map_leaves
 
 _HOST = ("cpu", "meta")
 
@@ -25,7 +25,7 @@ class Parcel:
         self.event: Any = None
         """It is set once the copy has been queued."""
 
-    def dispatch(self, stream: _devices.CopyStream, move: Callable[[Any], Any]) -> None:
+    def dispatch(self, stream: devices.CopyStream, move: Callable[[Any], Any]) -> None:
         if self.event is None:
             self.value, self.event = stream.copy(functools.partial(move, self.value))
 
@@ -34,15 +34,15 @@ class Placement:
     """Made on the consumer's thread, whose current device is the one meant."""
 
     def __init__(self, options: Options) -> None:
-        self._backend = backend = _devices.backend
+        self._backend = backend = devices.backend
         device = None if options.device is None else torch.device(options.device)
-        self._stream: _devices.CopyStream | None = None
+        self._stream: devices.CopyStream | None = None
         self._pin_for = _pinning_device() if options.pin_memory else None
         self._pin_all = self._pin_for is not None
         if device is not None and backend.has_streams(device):
             device = backend.indexed(device)
             if options.overlap_copies:
-                self._stream = _devices.copy_stream(device)
+                self._stream = devices.copy_stream(device)
             if self._pin_all or self._stream is not None:
                 self._pin_for = device  # a copy from pageable memory would make the consumer wait
         self._device = device
@@ -105,7 +105,7 @@ class Placement:
 
 
 def _pinning_device() -> torch.device | None:
-    if (device := _devices.backend.for_pinning()) is None:
+    if (device := devices.backend.for_pinning()) is None:
         # The category and the sense are DataLoader's, so that existing filters still apply.
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator that can pin memory is found",

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from aioloader._engine.errors import described
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Action, Fault, Job
-from aioloader._errors import drop_frames
 from aioloader._stats.meters import Failure, Meters
+from aioloader._util.errors import drop_frames
 
 _STACKS_SHOWN = 5
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from aioloader._engine.work import Action, Block, Fault, Job, Outcome
-from aioloader._errors import annotated
 from aioloader._options import Options
-from aioloader._seeds import derive
+from aioloader._util.errors import annotated
+from aioloader._util.seeds import derive
 
 _MOST_SUBSTITUTES = 32
 

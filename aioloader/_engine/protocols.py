@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from aioloader._isolation.worker_state import WorkerState
 from aioloader._plan.cursor import SourceProgress
 from aioloader._plan.held import Origin
+from aioloader._workers.worker_state import WorkerState
 
 if TYPE_CHECKING:
     from aioloader._engine.queue import StageQueue

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._isolation.observation.observer import Observer
 from aioloader._tuning.costs import Means, affordable
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.policies import chunk_size
 from aioloader._tuning.width import UNLIMITED
+from aioloader._workers.observation.observer import Observer
 
 _COMPUTING = 15
 """Samples that only compute gain nothing from being spread out, so their chunks are longer."""

@@ -18,9 +18,9 @@ from aioloader._engine.measuring import measure
 from aioloader._engine.protocols import Runner, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Action, Block, Job, Outcome
-from aioloader._seeds import derive
 from aioloader._stats.meters import Meters
 from aioloader._tuning.policies import backoff
+from aioloader._util.seeds import derive
 
 _OVERFULL = 1.75
 """Past this many times the limit, a sample that can be fetched again is let go of."""

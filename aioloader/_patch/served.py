@@ -11,8 +11,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from aioloader import _conversion
 from aioloader._composites import awaitable
-from aioloader._iterators import Iterator
 from aioloader._loader import AioLoader
+from aioloader._pass.iterators import Iterator
 from aioloader._patch.feed import Feed
 from aioloader._plan.epochs import Epochs
 from aioloader._plan.libraries import is_pipe

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from aioloader import _conversion
-from aioloader._errors import warn
 from aioloader._loader import AioLoader
 from aioloader._options import Options
 from aioloader._patch import served
 from aioloader._stages import chain
+from aioloader._util.errors import warn
 
 _lock = threading.RLock()
 _active: list["Patch"] = []

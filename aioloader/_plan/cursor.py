@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from aioloader._plan.pieces import ShardProgress
-from aioloader._seeds import derive
+from aioloader._util.seeds import derive
 
 Span = tuple[int, int]
 

@@ -4,8 +4,6 @@ import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aioloader._errors import warn
-from aioloader._isolation import generators
 from aioloader._options import Options
 from aioloader._plan import checkpoint, libraries, own_state
 from aioloader._plan.checkpoint import Checkpoint
@@ -15,8 +13,10 @@ from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.pieces import PartProgress, ShardProgress
 from aioloader._plan.sampling import Sampling
-from aioloader._seeds import derive
+from aioloader._rng import generators
 from aioloader._shape import is_sharded
+from aioloader._util.errors import warn
+from aioloader._util.seeds import derive
 
 
 class Subject(NamedTuple):

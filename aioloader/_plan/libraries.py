@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe, graph_settings
 
-from aioloader._isolation import parts
+from aioloader._workers import parts
 
 _WIDEST = 256
 

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from aioloader._isolation import generators, torch_draws
-from aioloader._isolation.generators import GLOBALS, Kind
-from aioloader._isolation.rng_context import RngContext, routing, run_in
 from aioloader._options import Options
 from aioloader._plan import own_state
 from aioloader._plan.cursor import Cursor, Progress, SamplerMark, SourceProgress
 from aioloader._plan.permutation import Permutation, SeededSampler
 from aioloader._plan.ranks import Facts, check_agreement
 from aioloader._plan.sampling import Sampling, gather
-from aioloader._seeds import derive
+from aioloader._rng import generators, torch_draws
+from aioloader._rng.contexts import RngContext, routing, run_in
+from aioloader._rng.generators import GLOBALS, Kind
+from aioloader._util.seeds import derive
 
 _BLOCK = 4096
 _SUBSTITUTES = 1024

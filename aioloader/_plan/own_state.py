@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from aioloader._isolation.rng_context import RngContext, run_in
-from aioloader._tree import fingerprints
+from aioloader._rng.contexts import RngContext, run_in
+from aioloader._util.tree import fingerprints
 
 
 def is_stateful(source: Any) -> bool:

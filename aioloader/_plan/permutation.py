@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import RandomSampler
 
-from aioloader._seeds import derive
+from aioloader._util.seeds import derive
 
 Words = NDArray[np.uint64]
 

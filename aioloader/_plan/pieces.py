@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aioloader._plan.permutation import Permutation
-from aioloader._seeds import derive
+from aioloader._util.seeds import derive
 
 INDEXED = -1
 

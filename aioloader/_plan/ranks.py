@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from aioloader._errors import warn
+from aioloader._util.errors import warn
 
 Facts = dict[str, Any]
 

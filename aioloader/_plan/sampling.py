@@ -6,7 +6,6 @@ from typing import Any, Literal, Self, cast
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from aioloader._isolation import generators
 from aioloader._options import Options
 from aioloader._plan import libraries, own_state
 from aioloader._plan.libraries import in_process_group
@@ -14,6 +13,7 @@ from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.pieces import Catalog
 from aioloader._plan.ranks import Facts, at_start
 from aioloader._plan.ranks import check_agreement as check_agreement
+from aioloader._rng import generators
 from aioloader._shape import is_sharded
 
 Order = Literal["sequential", "permuted", "shuffled", "sampler", "batch_sampler", "stream"]

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, Protocol
 
-from aioloader._isolation import setup, thread_state, torch_draws
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
+from aioloader._compat import thread_state
+from aioloader._rng import torch_draws
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext
+from aioloader._workers import setup
 
 Done = tuple[list[Any], BaseException | None, float]
 """The results up to the first failure, that failure, and the seconds spent computing."""

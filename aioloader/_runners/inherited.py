@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
-from aioloader import _devices
+from aioloader._util import devices
 
 T = TypeVar("T")
 
@@ -18,15 +18,15 @@ class Inherited:
     """Made on the thread that is inherited from."""
 
     def __init__(self) -> None:
-        self._device = _devices.backend.in_use()
+        self._device = devices.backend.in_use()
         found = (getattr(sys.modules.get(module), name, None) for module, name in _VARIABLES)
         variables = [each for each in found if isinstance(each, ContextVar)]
         self._values = {v: value for v in variables if (value := v.get(None)) is not None}
 
     def choose_device(self) -> None:
         """It is never undone: going back to device 0 would make a context on that device."""
-        if self._device is not None and self._device != _devices.backend.in_use():
-            _devices.backend.choose(self._device)
+        if self._device is not None and self._device != devices.backend.in_use():
+            devices.backend.choose(self._device)
 
     def context(self) -> Context:
         """A new context, for a task."""

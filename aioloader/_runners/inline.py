@@ -4,13 +4,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from time import thread_time
 from typing import Any
 
+from aioloader._compat import thread_state
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Job, Outcome
-from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.rng_context import run_in
-from aioloader._isolation.worker_state import WorkerState
+from aioloader._rng import torch_draws
+from aioloader._rng.contexts import run_in
+from aioloader._workers.worker_state import WorkerState
 
 
 def perform(job: Job, worker: Worker) -> Outcome:

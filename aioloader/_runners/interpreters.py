@@ -22,12 +22,12 @@ except ImportError:
         "executor='interpreter' needs cloudpickle; install aioloader with its [interpreters] extra"
     ) from None
 
-from aioloader._isolation.global_draws import Routed
-from aioloader._isolation.kept_generators import Kept
-from aioloader._isolation.rng_context import RngContext
-from aioloader._isolation.roles import is_users
+from aioloader._rng.contexts import RngContext
+from aioloader._rng.global_draws import Routed
+from aioloader._rng.kept_generators import Kept
 from aioloader._runners import guest
 from aioloader._runners.executors import Done, with_remote_traceback
+from aioloader._workers.roles import is_users
 
 _BOOTSTRAP = """
 import importlib.util, sys

@@ -13,10 +13,10 @@ import torch
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Job
-from aioloader._isolation.worker_state import WorkerState
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import InlineRunner
 from aioloader._runners.threads import Staffing
+from aioloader._workers.worker_state import WorkerState
 
 _C: Any = torch._C
 

@@ -10,16 +10,17 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
+from aioloader._compat import thread_state
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._errors import annotated
-from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.worker_state import WorkerState
+from aioloader._rng import torch_draws
 from aioloader._runners import async_contexts
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.loop import call_soon
+from aioloader._util.errors import annotated
+from aioloader._workers.worker_state import WorkerState
 
 _LONGEST_TURN = 0.002
 """Coroutines that never suspend would otherwise keep the loop to themselves."""

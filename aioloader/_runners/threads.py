@@ -11,18 +11,19 @@ from queue import SimpleQueue
 from time import thread_time
 from typing import Any, NamedTuple
 
+from aioloader._compat import thread_state
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
-from aioloader._errors import annotated
-from aioloader._isolation import thread_state, torch_draws
-from aioloader._isolation.isolation import Isolation
-from aioloader._isolation.rng_context import RNG_CONTEXT
-from aioloader._isolation.worker_state import WorkerState
+from aioloader._rng import torch_draws
+from aioloader._rng.contexts import RNG_CONTEXT
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import perform
 from aioloader._runners.pool import PoolThread, Thread, ThreadPool
 from aioloader._tuning import host
+from aioloader._util.errors import annotated
+from aioloader._workers.isolation import Isolation
+from aioloader._workers.worker_state import WorkerState
 
 MOST_ABANDONED = 64
 

@@ -12,15 +12,15 @@ from aioloader._batching import collate
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue, Venue
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._isolation.private import ATOMS, detached
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, for_chunk
 from aioloader._options import Options
 from aioloader._plan import own_state
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext, for_chunk
 from aioloader._runners.inline import run_to_end
-from aioloader._seeds import derive
 from aioloader._shape import awaits
-from aioloader._sizes import size_of, size_of_all
 from aioloader._stages.map import await_each, refuse_coroutines, run_each
+from aioloader._util.seeds import derive
+from aioloader._util.sizes import size_of, size_of_all
+from aioloader._workers.private import ATOMS, detached
 
 
 class _Fetch(Step):

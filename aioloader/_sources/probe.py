@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aioloader._digests import digest
-from aioloader._isolation.copies import Copy
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
-from aioloader._isolation.stream_draws import ItemRngContext
-from aioloader._isolation.survey import Survey
 from aioloader._plan import own_state
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext
+from aioloader._rng.stream_draws import ItemRngContext
+from aioloader._util.digests import digest
+from aioloader._workers.copies import Copy
+from aioloader._workers.survey import Survey
 
 _PROBED = 32
 

@@ -10,20 +10,20 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from aioloader._digests import digest
 from aioloader._engine.protocols import Worker
 from aioloader._engine.work import Outcome, Read
-from aioloader._errors import annotated
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, WorkerRngContext
-from aioloader._isolation.stream_draws import ItemRngContext
 from aioloader._plan import libraries, own_state
 from aioloader._plan.cursor import Cursor, ReaderMark, Snapshot
 from aioloader._plan.sampling import Sampling
-from aioloader._sizes import size_of_all
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext, WorkerRngContext
+from aioloader._rng.stream_draws import ItemRngContext
 from aioloader._sources.probe import Closer, first_digests
 from aioloader._sources.refills import Refills
-from aioloader._tree import fingerprints
 from aioloader._tuning.pacer import Pacer
+from aioloader._util.digests import digest
+from aioloader._util.errors import annotated
+from aioloader._util.sizes import size_of_all
+from aioloader._util.tree import fingerprints
 
 _DIGESTED_FIRST = 64
 _DIGESTED_EVERY = 16

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from aioloader._digests import digest
-from aioloader._isolation import memory, parts, roles
-from aioloader._isolation.private import ATOMS, detached
-from aioloader._sizes import size_of
+from aioloader._util.digests import digest
+from aioloader._util.sizes import size_of
+from aioloader._workers import memory, parts, roles
+from aioloader._workers.private import ATOMS, detached
 
 _FEWEST, _MOST = 3, 16
 _HELD_BYTES = 1 << 20

@@ -7,12 +7,12 @@ from typing import Any
 from aioloader._engine.protocols import Item, Restored, Signal, Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Block, Job, Outcome, Route
-from aioloader._errors import warn
 from aioloader._plan.cursor import ReaderMark, SourceProgress
 from aioloader._plan.held import Held, Lot, Origin, Start
 from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.inline import run_to_end
 from aioloader._sources.reader import Request, Settings, StreamReader
+from aioloader._util.errors import warn
 
 
 class ReadStep(Step):

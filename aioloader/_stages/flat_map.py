@@ -9,19 +9,19 @@ from collections.abc import Generator, Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
-from aioloader._digests import digest
+from aioloader._compat.thread_state import GeneratorModes
 from aioloader._engine.ordered import Resumed, check_fruitful, check_restored
 from aioloader._engine.protocols import Entry, Item, Notice, Restored, Signal, Source, Step, Worker
 from aioloader._engine.queue import StageQueue, Venue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.segment import Slot, notice_of
 from aioloader._engine.work import Block, Job, Outcome
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext
-from aioloader._isolation.thread_state import GeneratorModes
-from aioloader._seeds import derive
-from aioloader._sizes import size_of
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._stages.chain import Function
 from aioloader._stages.map import key_of
+from aioloader._util.digests import digest
+from aioloader._util.seeds import derive
+from aioloader._util.sizes import size_of
 
 _MOST_WAITING = 256
 _WATCHED = 4

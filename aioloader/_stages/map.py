@@ -9,11 +9,11 @@ from aioloader._batching.collate import CollateStep
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Job, Outcome
-from aioloader._isolation.rng_context import RNG_CONTEXT, RngContext, for_chunk
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext, for_chunk
 from aioloader._runners.executors import Remote
-from aioloader._seeds import derive
-from aioloader._sizes import size_of, size_of_all
 from aioloader._stages.chain import Function
+from aioloader._util.seeds import derive
+from aioloader._util.sizes import size_of, size_of_all
 
 _OUTLIER_SECONDS = 2e-4
 _BUNDLED_BYTES = 1 << 18

@@ -12,8 +12,8 @@ import torch
 
 from aioloader._engine.protocols import Item, Window
 from aioloader._options import check_int
-from aioloader._seeds import derive
 from aioloader._stages.chain import OrderedStage
+from aioloader._util.seeds import derive
 
 _LONGEST = 1 << 28
 _TAIL = -1

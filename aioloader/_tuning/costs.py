@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from aioloader._isolation.observation.observer import Setup
+from aioloader._workers.observation.observer import Setup
 
 
 class Means(NamedTuple):

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from aioloader._errors import warn
 from aioloader._stats.report import gil_enabled
+from aioloader._util.errors import warn
 
 if sys.platform != "win32":
     import resource

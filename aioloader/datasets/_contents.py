@@ -6,8 +6,8 @@ import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
-from aioloader._sources.background import Background, Stopped
-from aioloader._sources.parts import Changed
+from aioloader._sources.shards.background import Background, Stopped
+from aioloader._sources.shards.parts import Changed
 from aioloader.datasets._files import LocalFile, local_stamp, local_version
 
 _BUFFER_BYTES = 1 << 18

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from aioloader._sources.background import Background
+from aioloader._sources.shards.background import Background
 from aioloader.datasets._cache import Cache
 from aioloader.datasets._contents import Contents
 from aioloader.datasets._files import File, Version

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from obstore.store import LocalStore, ObjectStore
 
-from aioloader._seeds import derive
-from aioloader._sources.parts import Changed
+from aioloader._sources.shards.parts import Changed
+from aioloader._util.seeds import derive
 from aioloader.datasets import _aws
 from aioloader.datasets._messages import STORE_ERRORS, explain, name_of
 from aioloader.datasets._stores import check_process

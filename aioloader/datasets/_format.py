@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from aioloader._isolation.rng_context import RngContext
 from aioloader._plan.pieces import Address, Piece
-from aioloader._sources.parts import Record, numbered, selected
+from aioloader._rng.contexts import RngContext
+from aioloader._sources.shards.parts import Record, numbered, selected
 from aioloader.datasets._contents import Contents
 from aioloader.datasets._downloads import Fetch, Plan
 

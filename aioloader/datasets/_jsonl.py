@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from aioloader._sources.parts import Broken, Record
+from aioloader._sources.shards.parts import Broken, Record
 from aioloader.datasets._contents import Contents
 from aioloader.datasets._downloads import Fetch, Plan
 from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aioloader._sources.parts import Record, Setting
+from aioloader._sources.shards.parts import Record, Setting
 from aioloader.datasets._contents import Contents, Reader
 from aioloader.datasets._downloads import Fetch, Plan, Range
 from aioloader.datasets._format import LARGEST_RECORD, Format, Misread, Wanted

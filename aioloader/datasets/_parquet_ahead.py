@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from aioloader._sources.background import Background
+from aioloader._sources.shards.background import Background
 from aioloader.datasets._contents import Contents, Reader
 from aioloader.datasets._downloads import Range
 

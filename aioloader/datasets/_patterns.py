@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 from braceexpand import braceexpand
 from obstore.store import ObjectStore
 
-from aioloader._seeds import derive
+from aioloader._util.seeds import derive
 from aioloader.datasets._files import File, LocalFile, file_in
 from aioloader.datasets._listing import Listing, listing
 from aioloader.datasets._messages import name_of, without_credentials

@@ -12,8 +12,8 @@ from obstore.store import ObjectStore
 
 from aioloader._plan.pieces import Address, Piece
 from aioloader._shape import Sharded
-from aioloader._sources.parts import Part, Reading, Record, Setting
-from aioloader._sources.sharded import iterate
+from aioloader._sources.shards.parts import Part, Reading, Record, Setting
+from aioloader._sources.shards.sharded import iterate
 from aioloader.datasets._cache import Cache
 from aioloader.datasets._contents import Contents, OnDisk, check_stamp
 from aioloader.datasets._downloads import Downloader

@@ -5,7 +5,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from aioloader._sources.parts import Broken, Record
+from aioloader._sources.shards.parts import Broken, Record
 from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
 from aioloader.datasets._tar_headers import Member, read_member
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from aioloader._isolation import parts
-from aioloader._isolation.roles import Role, role_of
+from aioloader._workers import parts
+from aioloader._workers.roles import Role, role_of
 from aioloader.vision import _datasets, _transform
 
 _FEW = 32

@@ -7,8 +7,8 @@ from ctypes import c_float, c_int64
 
 import torch
 
-from aioloader._isolation.rng_context import RNG_CONTEXT
-from aioloader._isolation.single_draws import begin, write_integer, write_uniform
+from aioloader._rng.contexts import RNG_CONTEXT
+from aioloader._rng.single_draws import begin, write_integer, write_uniform
 
 
 def uniform(low: float, high: float) -> float:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from aioloader import AioLoader, Budget, Shuffle
-from aioloader._sizes import size_of
+from aioloader._util.sizes import size_of
 from tests.support import KINDS, PATIENCE, AsyncNumbers, Numbers, wait_until
 
 pytestmark = pytest.mark.usefixtures("on_threads")

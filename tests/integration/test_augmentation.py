@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from aioloader import AioLoader
-from aioloader._tree import fingerprints
+from aioloader._util.tree import fingerprints
 from tests.isolation.tools import global_states, samples
 from tests.support import Numbers, Stream, plain
 

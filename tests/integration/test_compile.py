@@ -139,4 +139,4 @@ def test_a_graph_break_does_not_expose_the_routing_to_the_compiler(tmp_path):
         """,
         tmp_path,
     )
-    assert "aioloader/_isolation" not in err
+    assert "aioloader/_rng" not in err

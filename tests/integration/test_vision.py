@@ -10,7 +10,8 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from aioloader._isolation import single_draws, vision
+from aioloader._rng import single_draws
+from aioloader._rng import torchvision_draws as vision
 from tests.integration.test_augmentation import PIPELINES, digests
 from tests.isolation.tools import Passes, samples
 from tests.support import Numbers, plain, run_script
@@ -199,4 +200,4 @@ def test_scripted_and_compiled_transforms_are_as_before(tmp_path):
         """,
         tmp_path,
     )
-    assert "aioloader/_isolation" not in err
+    assert "aioloader/_rng" not in err

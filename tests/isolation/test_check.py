@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from aioloader import AioLoader, check
 from aioloader.__main__ import main
-from aioloader._tree import fingerprints
+from aioloader._util.tree import fingerprints
 from tests.isolation.patterns import PATTERNS
 from tests.isolation.tools import draws, global_states
 from tests.support import KINDS, AsyncNumbers, Numbers, Stream, flat, plain, start_script

@@ -21,7 +21,7 @@ import pytest
 from torch.utils.data import get_worker_info
 
 from aioloader import AioLoader
-from aioloader._isolation.handles import SHARES_ZIP_FILES
+from aioloader._workers.handles import SHARES_ZIP_FILES
 from tests.isolation.patterns import pause
 from tests.isolation.tools import Meeting, alone, samples
 from tests.support import Numbers, Stream, flat, loader_threads, wait_until

@@ -27,9 +27,9 @@ from torch.utils.data import (
 
 from aioloader import AioLoader
 from aioloader._engine.queue import StageQueue
-from aioloader._isolation.observation import insides, observer
-from aioloader._isolation.observation.observer import Setup
 from aioloader._tuning.costs import Means, affordable
+from aioloader._workers.observation import insides, observer
+from aioloader._workers.observation.observer import Setup
 from tests.isolation.patterns import COUNT, PATTERNS, pause, reading
 from tests.isolation.tools import Meeting, forks, samples, stock
 from tests.support import PATIENCE, Numbers, Stream, flat, loader_threads, plain, wait_until

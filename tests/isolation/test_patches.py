@@ -93,7 +93,7 @@ def test_it_falls_back_aloud_if_torch_cannot_be_routed(tmp_path):
         """
         import torch
         from aioloader import AioLoader
-        from aioloader._isolation import torch_draws
+        from aioloader._rng import torch_draws
         from tests.support import Numbers
 
         torch_draws._KEY_NAME = "NoSuchKey"

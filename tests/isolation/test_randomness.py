@@ -16,7 +16,7 @@ from torch.utils.data import Subset, get_worker_info
 
 import aioloader
 from aioloader import AioLoader
-from aioloader._isolation.generators import GLOBALS
+from aioloader._rng.generators import GLOBALS
 from tests.isolation.tools import Meeting, alone, draws, global_states, samples, seed_all
 from tests.support import KINDS, AsyncNumbers, AsyncStream, Numbers, Stream, flat, plain
 

@@ -4,8 +4,8 @@ import pickle
 
 import numpy as np
 
-from aioloader._isolation.seed_sequences import prepare
-from aioloader._seeds import derive, derive_each
+from aioloader._rng.seed_sequences import prepare
+from aioloader._util.seeds import derive, derive_each
 
 
 def test_derived_seeds_are_the_same():

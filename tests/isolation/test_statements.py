@@ -9,7 +9,7 @@ from types import FunctionType
 
 import pytest
 
-from aioloader._isolation.statements import asks_for_keys, sets_attributes, statements_of
+from aioloader._workers.statements import asks_for_keys, sets_attributes, statements_of
 
 ARITY = {"attr": 1, "item": 2, "binary": 2, "compare": 2, "test": 2}
 

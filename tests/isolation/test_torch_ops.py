@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from aioloader import AioLoader
-from aioloader._isolation.torch_draws import _KEY_NAME, RANDOM_OPS
+from aioloader._rng.torch_draws import _KEY_NAME, RANDOM_OPS
 from tests.isolation.tools import Passes, samples
 from tests.support import AsyncNumbers, Numbers, plain
 

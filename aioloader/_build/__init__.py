@@ -1,1 +1,0 @@
-"""Puts sources, stages, runners and the engine together for one pass."""

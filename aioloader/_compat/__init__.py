@@ -1,0 +1,1 @@
+"""What the loader changes in, or must know of, other libraries."""

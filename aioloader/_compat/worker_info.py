@@ -1,0 +1,63 @@
+"""Makes `torch.utils.data.get_worker_info()` answer for the calling thread."""
+
+import contextlib
+import dataclasses
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.utils.data._utils import worker
+
+from aioloader._compat.patching import redirect
+
+
+class Identity:
+    """Who the running worker is, and whether any code has asked."""
+
+    def __init__(
+        self,
+        id: int,
+        num_workers: int,
+        seed: int,
+        dataset: Any,
+        precautions: Any,
+        copy: Any,
+    ) -> None:
+        fields: dict[str, Any] = {"id": id, "num_workers": num_workers, "seed": seed}
+        if dataclasses.is_dataclass(worker.WorkerInfo) and hasattr(
+            worker.WorkerInfo, "worker_method"
+        ):
+            fields["worker_method"] = "thread"
+        self.info = worker.WorkerInfo(**fields, dataset=dataset)
+        self.asked = False
+        self.precautions, self.copy = precautions, copy
+        self.on_exit = contextlib.ExitStack()
+        self._handlers: dict[int, Any] = {}
+
+    def set_handler(self, signal: int, handler: Any, inherited: Any) -> Any:
+        """Return the handler that this worker believes it had."""
+        before, self._handlers[signal] = self._handlers.get(signal, inherited), handler
+        return before
+
+
+IDENTITY: ContextVar[Identity | None] = ContextVar("aioloader.identity", default=None)
+
+
+def install() -> None:
+    redirect(worker.get_worker_info, _get_worker_info)
+    redirect(torch.UntypedStorage._new_shared.__func__, _new_shared)  # type: ignore[attr-defined]
+
+
+def _get_worker_info(original: Any) -> Any:
+    identity = IDENTITY.get()
+    if identity is None:
+        return original()  # set in DataLoader's own worker processes
+    identity.asked = True
+    return identity.info
+
+
+def _new_shared(original: Any, cls: Any, size: int, *, device: Any = "cpu") -> Any:
+    """Collate functions that see worker info allocate shared memory, to save a copy."""
+    if IDENTITY.get() is None:
+        return original(cls, size, device=device)
+    return cls(size, device=device)

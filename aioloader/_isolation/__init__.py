@@ -1,1 +1,0 @@
-"""Everything that touches other code's globals or objects."""

@@ -1,0 +1,1 @@
+"""One pass over the data: its parts, its threads, and the batches that it delivers."""

@@ -1,0 +1,251 @@
+"""Starts and stops the threads and tasks of one pass."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from aioloader._batching import collate
+from aioloader._compat import patching
+from aioloader._engine.errors import ErrorPolicy
+from aioloader._engine.monitor import Monitor
+from aioloader._engine.queue import Venue
+from aioloader._engine.scheduler import Scheduler
+from aioloader._engine.tuner import Tuner
+from aioloader._pass.advice import advice_for
+from aioloader._pass.assembly import Assembly, Opening
+from aioloader._pass.queues import MOST_THREADS, Queues, check_handles
+from aioloader._pass.resources import Resources
+from aioloader._pass.spec import Spec
+from aioloader._plan import libraries, own_state
+from aioloader._plan.cursor import ReaderMark
+from aioloader._plan.fitting import readers_differ
+from aioloader._runners import pool
+from aioloader._runners.inline import InlineRunner
+from aioloader._runners.pool import Thread
+from aioloader._runners.stand_in import StandIn
+from aioloader._runners.tasks import TaskRunner
+from aioloader._runners.threads import Staffing, ThreadRunner
+from aioloader._stats.meters import Meters, Span
+from aioloader._workers.isolation import Isolation, UserFunction
+from aioloader._workers.worker_state import WorkerState
+
+
+class Run:
+    """Belongs to the consumer, except for `stop`, which anything may call."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        opening: Opening,
+        resources: Resources,
+        wake: Callable[[], None],
+        spans: list[Span] | None,
+        blocking: bool,
+    ) -> None:
+        """`blocking`: the consumer's thread has nothing else to do while it waits."""
+        self._spec, self._resources, self._pid = spec, resources, os.getpid()
+        self.stopped = self._told_all = False
+        self._routing = object()
+        began = perf_counter()
+        self._pool, self._isolation, self._lasting = resources.threads(
+            self,
+            spec.options.persistent_workers,
+            functools.partial(_isolate, spec, resources, opening.dataset_epoch),
+        )
+        try:
+            if spec.options.isolate_rng:
+                patching.hold(self._routing)
+            self._assemble(opening, wake, began, spans, blocking)
+        except BaseException:
+            patching.release(self._routing)
+            self.stopped = self._told_all = True
+            raise
+        resources.add(self)
+
+    def _assemble(
+        self,
+        opening: Opening,
+        wake: Callable[[], None],
+        began: float,
+        spans: list[Span] | None,
+        blocking: bool,
+    ) -> None:
+        spec, options, isolation = self._spec, self._spec.options, self._isolation
+        if isolation.in_place and not self._lasting:
+            self._resources.await_earlier_passes()
+        check_handles(isolation, options, announce=not self._resources.learnt)
+        readers = _count_readers(spec, isolation, opening)
+        if spec.shape.stream:
+            opening = _with_marks(opening, readers)
+        self.in_place = bool(spec.shape.awaited) or not isolation.copies_dataset
+        """The dataset itself is read, and not copies of it."""
+        self.carries = self._lasting and bool(readers) and not self.in_place
+        """The readers' copies of the dataset go on into the next pass."""
+        self._queues = queues = Queues(spec, isolation, self._resources)
+        assembly = Assembly(spec, opening, queues, readers, self._resources)
+        self.collating = assembly.collating
+        advice = advice_for(spec, isolation.serial, bool(readers))
+        substitutes = opening.units.substitutes if opening.units else ()
+        self.scheduler = scheduler = Scheduler(
+            assembly.lookaheads,
+            queues.all,
+            ErrorPolicy(options, opening.cursor.key, substitutes),
+            Meters(began, options.max_buffer_bytes, advice, spans),
+            wake,
+        )
+        self._originals = WorkerState(isolation)
+        own = queues.at(Venue.CONSUMER)
+        self._inline = InlineRunner(scheduler, own, self._originals, options.isolate_rng)
+        size = MOST_THREADS if options.num_workers is None else options.num_workers
+        staffing = Staffing(isolation, size, opening.cursor.reader_seed, opening.dataset_epoch)
+        self._stand_in = None
+        if blocking and not own and (helped := queues.helped()):
+            self._stand_in = StandIn(scheduler, helped, staffing)
+        inline = self._inline if own else self._stand_in
+        self.pipeline = assembly.pipeline(scheduler, inline.work if inline else None)
+        self._on_threads = queues.at(Venue.THREADS, Venue.EXECUTOR)
+        self._threads = ThreadRunner(scheduler, self._on_threads, self._pool, staffing)
+        self._tasks: TaskRunner | None = None
+        self.monitor: Monitor | None = None
+        self._monitor_thread: Thread | None = None
+        waits = options.retries or any(f.settings.retries for f in spec.functions)
+        if waits or any(queue.pacer or queue not in own for queue in queues.all):
+            polls = any(function.yields for function in spec.functions)
+            tuner = Tuner(scheduler, queues.cores, queues.search(), perf_counter())
+            self.monitor = Monitor(options, scheduler, tuner, polls)
+            self._monitor_thread = Thread("monitor", self.monitor.run, self._resources.holder)
+
+    def start(self, callers_loop: asyncio.AbstractEventLoop | None) -> None:
+        scheduler, options = self.scheduler, self._spec.options
+        if self._queues.at(Venue.LOOP):
+            self._start_tasks(callers_loop if options.event_loop == "auto" else None)
+        scheduler.attach(self._inline, self._inline.queues)
+        scheduler.attach(self._threads, self._on_threads)
+        if self._stand_in is not None:
+            scheduler.attach_stand_in(self._stand_in, self._stand_in.queues)
+        fixed = options.num_workers if self._on_threads else 0
+        with scheduler:
+            self._threads.start(fixed or max(self._threads.reserved, len(self._pool.workers)))
+        if self._monitor_thread is not None:
+            self._monitor_thread.start()
+
+    def _start_tasks(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        spec, queues, on_end = self._spec, self._queues.at(Venue.LOOP), None
+        if loop is None:
+            private = self._resources.private_loop()
+            if pool.is_current(private.thread):
+                raise RuntimeError(
+                    "a loader over an async dataset cannot wait inside another dataset's "
+                    "coroutine; use `async for` with event_loop='auto' there"
+                )
+            loop, on_end = private.loop, private.extend()
+        routed = spec.options.isolate_rng
+        self._tasks = TaskRunner(self.scheduler, queues, self._originals, loop, routed, on_end)
+        stages = (_owner_of(f.settings.fn) for f in spec.functions if f.awaits)
+        contexts = [*spec.shape.contexts, *(s for s in stages if hasattr(type(s), "__aenter__"))]
+        self._tasks.start(contexts, self._resources.holder)
+        self.scheduler.attach(self._tasks, queues)
+
+    def issue_warnings(self) -> None:
+        self._isolation.precautions.issue_warnings()
+
+    def recover(self) -> None:
+        """Called by the consumer after an exception, which may have come from a signal."""
+        self.scheduler.recover()
+        self._inline.recover()
+        if self._stand_in is not None:
+            self._stand_in.recover()
+
+    def stop(self) -> None:
+        """Signal everything to end. It never waits, and may run inside a finaliser."""
+        if self._told_all or self._pid != os.getpid():
+            return
+        self.stopped = True
+        scheduler = self.scheduler
+        scheduler.meters.end(perf_counter())
+        scheduler.stop()
+        self._threads.stop()
+        if self._stand_in is not None:
+            self._stand_in.stop()
+        if self._tasks is not None:
+            self._tasks.stop()
+        if self.monitor is not None:
+            self.monitor.wake()
+        if not self._lasting:
+            self._pool.dismiss()
+        elif scheduler.fatal is not None:
+            self._resources.forget_threads()
+        self.collating.buffers.close()
+        self.pipeline.close()
+        patching.release(self._routing)
+        self._told_all = True  # last, so that it is all done again after an interrupt
+
+    def idle_threads(self) -> list[Thread]:
+        """Once stopped, the threads that will end without having to finish a job first."""
+        busy = {worker.thread for worker in self._threads.workers.copy().values() if worker.busy}
+        own = {} if self._lasting else self._pool.workers.copy()
+        idle = [worker.thread for worker in own.values() if worker.thread not in busy]
+        return pool.awaited(idle + ([self._monitor_thread] if self._monitor_thread else []))
+
+    def busy(self) -> bool:
+        """Whether tasks of this pass are still on a running loop."""
+        return self._tasks is not None and not self._tasks.ended and self._tasks.loop.is_running()
+
+
+def _isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
+    stages = [
+        UserFunction(
+            "the transform" if each.name == "transform" else f"the {each.name} stage",
+            each.settings.fn,
+            (each.settings.fn, _owner_of(each.settings.fn)) if each.awaits else (),
+            each.yields,
+            each.executor != "thread",
+        )
+        for each in spec.functions
+    ]
+    # Workers would each give all of a pipe that has no sharding_filter.
+    one_reader = libraries.is_pipe(spec.dataset) and not libraries.is_sharding_pipe(spec.dataset)
+    one_reader = one_reader or spec.shape.sharded
+    stacks = spec.batching and collate.is_default(spec.options.collate_fn)
+    return Isolation(
+        spec.dataset,
+        spec.shape,
+        spec.options,
+        stages,
+        resources.precautions,
+        epoch=epoch,
+        one_reader=one_reader,
+        stacks=stacks,
+        gathers=stacks and not stages and collate.can_gather(spec.dataset),
+    )
+
+
+def _owner_of(function: Any) -> Any:
+    """The object whose method a stage is, or else the stage."""
+    return getattr(function, "__self__", function)
+
+
+def _count_readers(spec: Spec, isolation: Isolation, opening: Opening) -> int:
+    """How many workers read the dataset in order, each its own copy. 0: any reads any sample."""
+    options, cursor = spec.options, opening.cursor
+    if spec.shape.stream:
+        # The first release gave a pipe one reader, and seeded nothing.
+        old = opening.resumed and libraries.is_pipe(spec.dataset) and cursor.pipe_seed is None
+        return 1 if old else isolation.readers
+    in_order = options.isolation in ("auto", "serial") and not (
+        spec.shape.awaited or options.guarded
+    )
+    return isolation.readers if in_order and own_state.is_stateful(spec.dataset) else 0
+
+
+def _with_marks(opening: Opening, readers: int) -> Opening:
+    progress = opening.cursor.progress
+    marks = progress.source.streams or (ReaderMark(),) * readers
+    if len(marks) != readers:
+        raise ValueError(readers_differ(len(marks), readers))
+    progress = progress._replace(source=progress.source._replace(streams=marks))
+    return opening._replace(cursor=replace(opening.cursor, progress=progress))

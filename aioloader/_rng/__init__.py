@@ -1,0 +1,1 @@
+"""Gives each sample, batch or worker its own random draws."""

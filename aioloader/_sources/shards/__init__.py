@@ -1,0 +1,1 @@
+"""Reads `Shards` and `Mix`, whose order and shares the loader plans."""

@@ -1,0 +1,1 @@
+"""Gives each worker what a forked process would have had to itself."""
