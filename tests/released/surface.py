@@ -5,13 +5,21 @@ from pathlib import Path
 
 from tests.released.record import surface
 
-RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("surface*.json")]
 
 
 def assert_still_there(*modules):
     """A released call must bind as before: any new parameter comes last and has a default."""
-    released = {key: value for key, value in RELEASED.items() if key.split(":")[0] in modules}
-    assert released
+    releases = [
+        {key: value for key, value in release.items() if key.split(":")[0] in modules}
+        for release in RELEASES
+    ]
+    assert any(releases)
+    for released in releases:
+        _assert_binds(released)
+
+
+def _assert_binds(released):
     now = surface([key for key in released if "." not in key.split(":")[1]])
     assert released.keys() - now.keys() == set()
     for address, parameters in released.items():
