@@ -27,25 +27,27 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from aioloader import _conversion
 from aioloader._batching.by_budget import Budget
+from aioloader._checkpoint import formats
+from aioloader._checkpoint.elastic import shared_out
+from aioloader._checkpoint.fitting import fitted
 from aioloader._compat import lightning
 from aioloader._options import Auto, Catch, check_int
 from aioloader._pass.delivery import Lengths, Pass
-from aioloader._pass.elastic import shared_out
 from aioloader._pass.iterators import AsyncIterator, Iterator, until
 from aioloader._pass.resources import Resources
 from aioloader._pass.spec import Spec
-from aioloader._plan import checkpoint, own_state
+from aioloader._plan import own_state
+from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.epochs import Epochs
-from aioloader._plan.fitting import fitted
 from aioloader._plan.permutation import SeededSampler
 from aioloader._repr import describe
 from aioloader._runners import pool
 from aioloader._shape import is_sharded, is_stream
 from aioloader._stages.chain import OrderedStage, Stage
+from aioloader._stats.latest import LatestPass
 from aioloader._stats.meters import Span
 from aioloader._stats.report import Stats
 from aioloader._stats.timeline import write_timeline
-from aioloader._stats.watch import Watch
 from aioloader._tuning import host
 from aioloader._tuning.load import Learnt
 from aioloader._util.errors import warn
@@ -61,7 +63,7 @@ T = TypeVar("T")
 
 _EXIT_SECONDS = 5.0
 """How long closing waits for a dataset's `__aexit__`."""
-_UNPICKLED = ("_resources", "_watch", "_newest", "_learnt")
+_UNPICKLED = ("_resources", "_latest", "_newest", "_learnt")
 
 
 _ADDED_SINCE_FORMAT_1 = {
@@ -297,7 +299,7 @@ class AioLoader(DataLoader[T_co]):
         self._resources: Resources | None = None
         self._learnt: dict[Hashable, Learnt] = {}
         self._newest: weakref.ref[Pass] | None = None
-        self._watch = Watch(self.max_buffer_bytes)
+        self._latest = LatestPass(self.max_buffer_bytes)
 
     def _follow(self, epochs: Epochs, learnt: dict[Hashable, Learnt]) -> None:
         """Go on from another loader's passes."""
@@ -351,7 +353,7 @@ class AioLoader(DataLoader[T_co]):
         if spec.options.progress:
             with contextlib.suppress(TypeError):
                 total = len(self)
-        work = Pass(spec, self._epochs, self._resources, self._watch, Lengths(total, promised))
+        work = Pass(spec, self._epochs, self._resources, self._latest, Lengths(total, promised))
         self._newest = weakref.ref(work)
         return work
 
@@ -387,9 +389,9 @@ class AioLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been delivered so far, as a small dict. It changes nothing."""
-        return checkpoint.encode(self._checkpoint())
+        return formats.encode(self._checkpoint())
 
-    def _checkpoint(self) -> checkpoint.Checkpoint:
+    def _checkpoint(self) -> Checkpoint:
         """Unlike its stored form, this costs the same however much the stages hold."""
         spec = self._spec_for_state()
         work = self._newest() if self._newest else None
@@ -407,9 +409,9 @@ class AioLoader(DataLoader[T_co]):
         if spec.shape.sharded:
             spec.dataset.look_again()
         if isinstance(state_dict, list | tuple) and spec.shape.sharded:
-            saved = shared_out([checkpoint.decode(state) for state in state_dict], spec)
+            saved = shared_out([formats.decode(state) for state in state_dict], spec)
         else:
-            saved = checkpoint.decode(state_dict)
+            saved = formats.decode(state_dict)
         saved = fitted(saved, sampling, spec.options, self._length(spec), awaited)
         # Where this rank has read all its files, others may have more to read.
         stay = spec.shape.sharded and sampling.split and not sampling.endless
@@ -432,18 +434,18 @@ class AioLoader(DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Return a snapshot of the current or latest pass. Print it for a report."""
-        return self._watch.stats()
+        return self._latest.stats()
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> IteratorOf[None]:
         """Write a timeline of the work done inside the `with` block, for Perfetto to open."""
         spans: list[Span] = []
         with open(path, "w", encoding="utf-8") as file:
-            self._watch.record(spans)
+            self._latest.record(spans)
             try:
                 yield
             finally:
-                self._watch.record(None)
+                self._latest.record(None)
                 write_timeline(spans.copy(), file)
 
     def close(self) -> None:
@@ -488,8 +490,9 @@ class AioLoader(DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _UNPICKLED}
-        return {**state, "_epochs": copy.deepcopy(self._epochs)}
+        return {**state, "_epochs": copy.deepcopy(self._epochs.with_cursors(formats.for_pickle))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_ADDED_SINCE_FORMAT_1 | state)
+        self._epochs = self._epochs.with_cursors(formats.from_pickle)
         self._start_afresh()

@@ -94,7 +94,7 @@ class BudgetBatcher(Window):
     def deadline(self) -> float | None:
         if self._max_wait is None or not self._items:
             return None
-        return self._items[0][1].origin.lot.read_at + self._max_wait
+        return self._items[0][1].origin.fetched.read_at + self._max_wait
 
     def snapshot(self) -> Any:
         taken = len(self._group_keys) - len(self._groups)

@@ -29,7 +29,7 @@ class CountBatcher(Window):
     def deadline(self) -> float | None:
         if self._max_wait is None or not self._items:
             return None
-        return self._items[0].origin.lot.read_at + self._max_wait
+        return self._items[0].origin.fetched.read_at + self._max_wait
 
     def snapshot(self) -> Any:
         return [item.key for item in self._items]

@@ -86,7 +86,7 @@ class WindowRunner:
         except Exception as error:
             action = Action.DROP if self._scheduler.policy.skips(error) else Action.RAISE
             return Fault(
-                error, action, self._name, [item.origin.index], False, item.origin.lot.reader
+                error, action, self._name, [item.origin.index], False, item.origin.fetched.reader
             )
         if self._window.size and self._held() > self._scheduler.meters.buffer_limit:
             raise ValueError(

@@ -98,7 +98,7 @@ def notice_of(block: Block, slot: int, item: Item, trail: object) -> Notice | No
     faults = block.faults.get(slot, [])
     if item.trail is None:  # it is being read again, and its substitute was reported before
         faults = [fault for fault in faults if fault.action is not Action.REPLACE]
-    faults = [fault._replace(reader=item.origin.lot.reader) for fault in faults]
+    faults = [fault._replace(reader=item.origin.fetched.reader) for fault in faults]
     return Notice(faults, trail if slot in block.gone else None) if faults else None
 
 

@@ -28,7 +28,7 @@ from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.executors import OnExecutor, Remote
 from aioloader._sources.fetch import FetchBlockStep, FetchStep, GatherStep
 from aioloader._sources.map_style import MapSource
-from aioloader._sources.reader import Settings, StreamReader
+from aioloader._sources.reader import ReaderSettings, StreamReader
 from aioloader._sources.shards.background import Background
 from aioloader._sources.shards.sharded import PartFetchStep, ShardSource, ShardStep
 from aioloader._sources.shards.whole_batches import WholeBatches
@@ -153,10 +153,10 @@ class Assembly:
         together = FetchBlockStep(spec.dataset, options, queues, self._key, planned)
         return route._replace(steps=(together, *route.steps), fallback=by_sample)
 
-    def _stream_settings(self) -> Settings:
+    def _stream_settings(self) -> ReaderSettings:
         spec, options, opening = self._spec, self._spec.options, self._opening
         every = options.snapshot_every_n_steps
-        return Settings(
+        return ReaderSettings(
             sampling=spec.sampling,
             cursor=opening.cursor,
             readers=self._readers,

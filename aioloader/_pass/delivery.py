@@ -27,7 +27,7 @@ from aioloader._plan.epochs import Epochs, restore_generators
 from aioloader._plan.orders import Units, open_units, unopened
 from aioloader._rng.global_draws import LeakWatch
 from aioloader._stats.bar import Bar
-from aioloader._stats.watch import Watch
+from aioloader._stats.latest import LatestPass
 from aioloader._tuning import host
 from aioloader._util.errors import annotated, warn
 
@@ -53,9 +53,9 @@ class Pass:
     """Nothing starts before the first `next`: frameworks set the epoch after `iter()`."""
 
     def __init__(
-        self, spec: Spec, epochs: Epochs, resources: Resources, watch: Watch, lengths: Lengths
+        self, spec: Spec, epochs: Epochs, resources: Resources, latest: LatestPass, lengths: Lengths
     ) -> None:
-        self.spec, self._epochs, self._resources, self._watch = spec, epochs, resources, watch
+        self.spec, self._epochs, self._resources, self._latest = spec, epochs, resources, latest
         self._seeds = epochs.draw_seeds(spec.subject) if epochs.resume is None else None
         self._lengths = lengths
         self.run: Run | None = None
@@ -184,8 +184,8 @@ class Pass:
             not epochs.completed,
             epochs.dataset_epoch,
         )
-        self.run = run = Run(spec, opening, self._resources, wake, self._watch.spans, blocking)
-        self._watch.follow(run.scheduler.meters, run.scheduler.lock)
+        self.run = run = Run(spec, opening, self._resources, wake, self._latest.spans, blocking)
+        self._latest.follow(run.scheduler.meters, run.scheduler.lock)
         self._watch_for_leaks()
         run.start(loop)
         if options.progress and cursor.rank == 0 and _global_rank() == 0 and self._bar is None:
@@ -194,7 +194,7 @@ class Pass:
                 0 if spec.uncounted else read // (spec.sampling.batch_size or 1)
             )
             name = options.progress if isinstance(options.progress, str) else None
-            self._bar = Bar(name, cursor.epoch, done, self._lengths.batches, self._watch.stats)
+            self._bar = Bar(name, cursor.epoch, done, self._lengths.batches, self._latest.stats)
         return run
 
     def _lockstep_for(self, cursor: Cursor) -> ranks.Lockstep | None:
@@ -237,7 +237,7 @@ class Pass:
 
     def _watch_for_leaks(self) -> None:
         due = self._leaks is None and perf_counter() >= self._next_leak_check
-        if due and self.spec.options.isolate_rng and not self._watch.leak_reported:
+        if due and self.spec.options.isolate_rng and not self._latest.leak_reported:
             self._leaks = LeakWatch()
 
     def _steps_left(self, progress: Progress) -> float:
@@ -269,7 +269,7 @@ class Pass:
         if self._leaks is not None:
             leaks, self._leaks = self._leaks, None
             self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (meters.batches > 2)
-            self._watch.note_leak(leaks.report())
+            self._latest.note_leak(leaks.report())
         source, held, errors, steps, serial = batch.progress
         errors += complaints.count(batch.skipped) if batch.skipped else 0
         error = described(batch.error) if batch.error else self._account(run, batch, errors)

@@ -175,6 +175,13 @@ class StreamMark:
     ended: bool
 
 
+def readers_differ(saved: int, now: int) -> str:
+    return (
+        f"the state is from {saved} reader(s) of the dataset and this loader has {now}. "
+        f"Each reader has a position of its own, so resume with num_workers={saved}"
+    )
+
+
 def covers(ranges: Sequence[Span], unit: int) -> bool:
     after = bisect.bisect_right(ranges, unit, key=lambda span: span[0])
     return after > 0 and unit < ranges[after - 1][1]

@@ -1,11 +1,12 @@
 """Which epoch comes next, and where an interrupted one goes on."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from aioloader._options import Options
-from aioloader._plan import checkpoint, libraries, own_state
+from aioloader._plan import libraries, own_state
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, SourceProgress
 from aioloader._plan.held import settled
@@ -276,27 +277,15 @@ class Epochs:
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch, self.deferred = sampling.told_epoch or 0, self.deferred or deferred
 
-    def __copy__(self) -> "Epochs":
-        twin = Epochs()
-        vars(twin).update(vars(self))
+    def with_cursors(self, convert: Callable[[Any], Any]) -> "Epochs":
+        """A copy with each cursor converted, to or from the form that a pickled loader holds."""
+        twin = copy.copy(self)
+        twin.resume = self.resume and convert(self.resume)
+        twin.current = self.current and convert(self.current)
         return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Cursors are pickled in their stored form, which later releases go on reading."""
-
-        def stored(cursor: Cursor) -> dict[str, Any]:
-            saved = Checkpoint(None, None, 0, None, [], None, cursor)
-            return checkpoint.encode(replace(saved, dataset_state=cursor.dataset_state))
-
-        return {k: stored(v) if isinstance(v, Cursor) else v for k, v in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Epochs()) | state)
-        for name in ("resume", "current"):
-            if isinstance(stored := state[name], Cursor):
-                setattr(self, name, checkpoint.from_pickled(stored))
-            elif stored is not None:
-                setattr(self, name, checkpoint.decode(stored).cursor)
 
 
 def _with_dataset_state(cursor: Cursor, subject: Subject, loaded: bool) -> tuple[Cursor, Any]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from aioloader._plan.cursor import Progress, Snapshot, SourceProgress
 
 
-class Lot(NamedTuple):
+class Fetched(NamedTuple):
     """Samples that the source read together."""
 
     positions: Sequence[int]
@@ -28,12 +28,12 @@ class Lot(NamedTuple):
 class Origin(int):
     """A sample's position in the pass, which also knows how to get the sample again."""
 
-    lot: Lot
+    fetched: Fetched
     index: Any
 
-    def __new__(cls, lot: Lot, slot: int) -> "Origin":
-        self = int.__new__(cls, lot.positions[slot])
-        self.lot, self.index = lot, lot.indices[slot]
+    def __new__(cls, fetched: Fetched, slot: int) -> "Origin":
+        self = int.__new__(cls, fetched.positions[slot])
+        self.fetched, self.index = fetched, fetched.indices[slot]
         return self
 
 
@@ -51,7 +51,7 @@ class Held(NamedTuple):
     snapshots: tuple[Any, ...]
     pending: tuple[int, ...]
     """Read by the source, and not yet given to the stages."""
-    lots: tuple[Lot, ...]
+    fetches: tuple[Fetched, ...]
     """The indices behind the positions of a map-style dataset."""
 
 
@@ -83,15 +83,17 @@ def settled(progress: Progress) -> Progress:
     return progress._replace(source=_wound_back(source, origins), held=held)
 
 
-def _lots(origins: list[Origin]) -> tuple[Lot, ...]:
-    loose = {int(origin): origin.index for origin in sorted(origins) if not origin.lot.whole}
-    whole = {origin.lot.positions[0]: origin.lot for origin in origins if origin.lot.whole}
-    return Lot(list(loose), list(loose.values())), *whole.values()
+def _lots(origins: list[Origin]) -> tuple[Fetched, ...]:
+    loose = {int(origin): origin.index for origin in sorted(origins) if not origin.fetched.whole}
+    whole = {
+        origin.fetched.positions[0]: origin.fetched for origin in origins if origin.fetched.whole
+    }
+    return Fetched(list(loose), list(loose.values())), *whole.values()
 
 
 def _wound_back(source: SourceProgress, origins: list[Origin]) -> SourceProgress:
     streams = list(source.streams)
     for origin in sorted(origins, reverse=True):  # so that each reader's earliest comes last
-        if (reader := origin.lot.reader) is not None:
-            streams[reader] = streams[reader]._replace(snapshot=origin.lot.snapshot)
+        if (reader := origin.fetched.reader) is not None:
+            streams[reader] = streams[reader]._replace(snapshot=origin.fetched.snapshot)
     return source._replace(streams=tuple(streams))

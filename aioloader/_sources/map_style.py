@@ -8,15 +8,14 @@ from typing import Any
 from aioloader._engine.protocols import Item, Restored, Signal
 from aioloader._engine.work import Action, Block, Fault, Route
 from aioloader._plan.batches import Planned, joined, plan_batches
-from aioloader._plan.cursor import Mark, SourceProgress
-from aioloader._plan.fitting import readers_differ
-from aioloader._plan.held import Held, Lot, Origin, Start
+from aioloader._plan.cursor import Mark, SourceProgress, readers_differ
+from aioloader._plan.held import Fetched, Held, Origin, Start
 from aioloader._plan.orders import Units
 from aioloader._plan.sampling import Sampling
 
 
 @dataclass(slots=True)
-class Plan:
+class FetchMark:
     """A block's mark."""
 
     indices: Sequence[Any]
@@ -74,10 +73,10 @@ class MapSource:
             yield from self._read_again(self._held)
         try:
             for indices, positions, mark, neighbours in self._planned():
-                plan, reader = Plan(indices, mark), None
+                plan, reader = FetchMark(indices, mark), None
                 if self._readers:
                     reader = mark.first // self._sampling.block % self._readers
-                    plan = Plan(indices, mark, restore=self._restore[reader])
+                    plan = FetchMark(indices, mark, restore=self._restore[reader])
                 number = next(self._numbers)
                 yield Block(
                     number,
@@ -107,12 +106,12 @@ class MapSource:
         yield from parts
 
     def _empty(self) -> Block:
-        return Block(next(self._numbers), self._route._replace(steps=()), [], (), Plan(()))
+        return Block(next(self._numbers), self._route._replace(steps=()), [], (), FetchMark(()))
 
     def _read_again(self, held: Held) -> Iterator[Block | Signal]:
         """First what later stages held, and then the rest of the block that they were taking."""
         for positions, wanted in ((self._wanted, True), (set(held.pending), False)):
-            blocks = list(self._blocks_with(held.lots, positions, wanted))
+            blocks = list(self._blocks_with(held.fetches, positions, wanted))
             if not (blocks or wanted):
                 blocks = [self._empty()]
             self._rereading = len(blocks)
@@ -121,14 +120,18 @@ class MapSource:
             while self._rereading:  # so that nothing overtakes them under in_order=False
                 yield Signal.WAIT
 
-    def _blocks_with(self, lots: Sequence[Lot], needed: set[Any], wanted: bool) -> Iterator[Block]:
-        loose, *whole = lots
+    def _blocks_with(
+        self, fetches: Sequence[Fetched], needed: set[Any], wanted: bool
+    ) -> Iterator[Block]:
+        loose, *whole = fetches
         pairs = [
             pair for pair in zip(loose.positions, loose.indices, strict=True) if pair[0] in needed
         ]
         size = self._sampling.block if wanted else len(pairs) or 1
         parts = (pairs[at : at + size] for at in range(0, len(pairs), size))
-        regrouped = (Lot([pair[0] for pair in part], [pair[1] for pair in part]) for part in parts)
+        regrouped = (
+            Fetched([pair[0] for pair in part], [pair[1] for pair in part]) for part in parts
+        )
         for positions, indices, _, together, *_ in [*regrouped, *whole]:
             if only := [slot for slot, position in enumerate(positions) if position in needed]:
                 yield Block(
@@ -136,14 +139,14 @@ class MapSource:
                     self._route,
                     list(indices),
                     positions,
-                    Plan(indices, wanted=wanted, drew=[True] if together else []),
+                    FetchMark(indices, wanted=wanted, drew=[True] if together else []),
                     reader=0 if self._readers else None,
                     only=only,
                     neighbours=indices,
                 )
 
     def taken(self, block: Block) -> SourceProgress:
-        plan: Plan = block.mark
+        plan: FetchMark = block.mark
         if plan.covers is not None:
             self.progress = self.progress.after(plan.covers)
         if block.reader is not None and plan.states:
@@ -153,14 +156,14 @@ class MapSource:
         return self.progress
 
     def entries(self, block: Block) -> Iterator[tuple[int, Item | Restored]]:
-        plan: Plan = block.mark
+        plan: FetchMark = block.mark
         progress = self.taken(block)
         again = plan.covers is None and self._rereading > 0
         self._rereading -= again
         if plan.drew:
             self._size = None
-        lot = Lot(block.positions, plan.indices, whole=self._needs_neighbours or plan.drew)
-        origins = [Origin(lot, slot) for slot in block.slots]
+        fetched = Fetched(block.positions, plan.indices, whole=self._needs_neighbours or plan.drew)
+        origins = [Origin(fetched, slot) for slot in block.slots]
         if again and not plan.wanted:
             yield -1, Restored(Start(progress, origins, 0))
         for taken, (slot, origin) in enumerate(zip(block.slots, origins, strict=True), 1):

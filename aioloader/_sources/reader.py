@@ -37,7 +37,7 @@ class Unrepeatable(Exception):
     """Ends the pass, as a `RuntimeError`."""
 
 
-class Settings(NamedTuple):
+class ReaderSettings(NamedTuple):
     """What all the readers of a pass share."""
 
     sampling: Sampling
@@ -68,7 +68,7 @@ class Request(NamedTuple):
 class StreamReader:
     """Used by one worker only."""
 
-    def __init__(self, number: int, start: ReaderMark, settings: Settings) -> None:
+    def __init__(self, number: int, start: ReaderMark, settings: ReaderSettings) -> None:
         self._number, self._start, self._settings = number, start, settings
         self._sampling = settings.sampling
         self._worker: Any = None

@@ -8,10 +8,10 @@ from aioloader._engine.protocols import Item, Restored, Signal, Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Block, Job, Outcome, Route
 from aioloader._plan.cursor import ReaderMark, SourceProgress
-from aioloader._plan.held import Held, Lot, Origin, Start
+from aioloader._plan.held import Fetched, Held, Origin, Start
 from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.inline import run_to_end
-from aioloader._sources.reader import Request, Settings, StreamReader
+from aioloader._sources.reader import ReaderSettings, Request, StreamReader
 from aioloader._util.errors import warn
 
 
@@ -37,7 +37,7 @@ class StreamSource:
     def __init__(
         self,
         readers: Sequence[StreamReader],
-        settings: Settings,
+        settings: ReaderSettings,
         route: Route,
         seed: int | None,
         wanted: set[Any],
@@ -135,8 +135,10 @@ class StreamSource:
         before = self.progress if wanted is None else self._settings.cursor.progress.source
         snapshot = before.streams[block.reader or 0].snapshot
         progress = self.taken(block)
-        lot = Lot(block.positions, block.indices, block.read_at, False, block.reader, snapshot)
-        origins = [Origin(lot, slot) for slot in block.slots]
+        fetched = Fetched(
+            block.positions, block.indices, block.read_at, False, block.reader, snapshot
+        )
+        origins = [Origin(fetched, slot) for slot in block.slots]
         if wanted is False:
             yield -1, Restored(Start(progress, origins, 0))
         for slot, origin in enumerate(origins):

@@ -16,7 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
 from aioloader import AioLoader
-from aioloader._plan import checkpoint
+from aioloader._checkpoint import formats
+from aioloader._plan.checkpoint import Checkpoint
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -231,8 +232,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the program has received so far."""
-        if self._seen is not None and isinstance(self._seen["loader"], checkpoint.Checkpoint):
-            return {**self._seen, "loader": checkpoint.encode(self._seen["loader"])}
+        if self._seen is not None and isinstance(self._seen["loader"], Checkpoint):
+            return {**self._seen, "loader": formats.encode(self._seen["loader"])}
         if self._seen is not None:
             return copy.deepcopy(self._seen)
         return {"loader": self.loader.state_dict(), "finished": None}

@@ -14,7 +14,7 @@ from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Action, Block, Fault, Job, Outcome, Read, Route
 from aioloader._options import Options
 from aioloader._plan.cursor import Cursor, SourceProgress
-from aioloader._plan.held import Held, Lot, Origin, Start
+from aioloader._plan.held import Fetched, Held, Origin, Start
 from aioloader._plan.pieces import Address, PartProgress, ShardProgress
 from aioloader._rng.contexts import RngContext
 from aioloader._shape import Sharded, is_sharded, is_stream
@@ -131,8 +131,8 @@ class ShardStep(Step):
         self._reader, again = reader, iter(list[Sample]())
         worker.adopt(reader)
         if self._held is not None:
-            lot, needed = self._held.lots[0], {*(request.again or ()), *self._held.pending}
-            pairs = zip(lot.positions, lot.indices, strict=True)
+            fetched, needed = self._held.fetches[0], {*(request.again or ()), *self._held.pending}
+            pairs = zip(fetched.positions, fetched.indices, strict=True)
             again = reader.reopen([address for position, address in pairs if position in needed])
         self._samples = reader.samples()
         self._kept = {sample[0]: sample for sample in again}
@@ -229,8 +229,8 @@ class ShardSource:
         return block.number < len(self._again)
 
     def entries(self, block: Block) -> Iterator[tuple[int, Item | Notice | Restored]]:
-        progress, lot = self.taken(block), Lot(block.positions, block.indices)
-        origins = [Origin(lot, slot) for slot in block.slots]
+        progress, fetched = self.taken(block), Fetched(block.positions, block.indices)
+        origins = [Origin(fetched, slot) for slot in block.slots]
         wanted = bool(self._again) and block.number == 0
         if self._again and block.number == 1:
             yield -1, Restored(Start(progress, origins, 0))

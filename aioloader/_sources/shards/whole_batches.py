@@ -10,7 +10,7 @@ from aioloader._batching.by_count import CountBatcher
 from aioloader._engine.protocols import Entry, Signal
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Block, Route
-from aioloader._plan.held import Lot, Origin, Start
+from aioloader._plan.held import Fetched, Origin, Start
 from aioloader._sources.shards.sharded import ShardSource
 
 
@@ -53,8 +53,8 @@ class WholeBatches:
 
     def _batches_in(self, block: Block) -> list[Block]:
         began, count, total = perf_counter(), self._batcher.count, len(block.indices)
-        progress, lot = self._source.taken(block), Lot(block.positions, block.indices)
-        later = [Origin(lot, slot) for slot in range(count, total)]
+        progress, fetched = self._source.taken(block), Fetched(block.positions, block.indices)
+        later = [Origin(fetched, slot) for slot in range(count, total)]
         values, block.values = block.values, []
         batches = [
             Block(

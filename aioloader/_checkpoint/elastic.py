@@ -7,11 +7,11 @@ from typing import Any
 
 from aioloader._batching.by_budget import BudgetBatcher
 from aioloader._batching.by_count import CountBatcher
+from aioloader._checkpoint.fitting import check_alike
 from aioloader._pass.spec import Spec
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.cursor import Cursor, Progress, SourceProgress
-from aioloader._plan.fitting import check_alike
-from aioloader._plan.held import Held, Lot
+from aioloader._plan.held import Fetched, Held
 from aioloader._plan.pieces import Address, PartProgress, ShardProgress, dealt_again
 from aioloader._stages.chain import Ordered
 from aioloader._stages.flat_map import Flattener
@@ -99,8 +99,12 @@ def _progress(cursors: Sequence[Cursor], spec: Spec) -> Progress:
 def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
     rank, world = spec.sampling.rank, spec.sampling.world
     everyone, adopted = list(filter(None, ranks)), list(filter(None, ranks[rank::world]))
-    lots = [held.lots[0] for held in everyone]
-    addresses = {at: a for lot in lots for at, a in zip(lot.positions, lot.indices, strict=True)}
+    fetches = [held.fetches[0] for held in everyone]
+    addresses = {
+        at: a
+        for fetched in fetches
+        for at, a in zip(fetched.positions, fetched.indices, strict=True)
+    }
     unused = {position: addresses[position] for held in everyone for position in held.pending}
     pending = _share_of(unused, rank, world)
     if not (adopted or pending):
@@ -108,7 +112,7 @@ def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
     holding = [stage for stage in spec.stages if isinstance(stage, Ordered) or stage.yields]
     stages: list[Any] = [s.stage.open(0) if isinstance(s, Ordered) else Flattener for s in holding]
     stages.append(BudgetBatcher if spec.options.budget else CountBatcher)
-    kept = [at for held in adopted for at in held.lots[0].positions if at not in unused]
+    kept = [at for held in adopted for at in held.fetches[0].positions if at not in unused]
     positions = [*dict.fromkeys(kept), *pending]
     return Held(
         tuple(
@@ -116,7 +120,7 @@ def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
             for number, stage in enumerate(stages)
         ),
         pending,
-        (Lot(positions, [addresses[at] for at in positions]),),
+        (Fetched(positions, [addresses[at] for at in positions]),),
     )
 
 

@@ -7,7 +7,7 @@ from aioloader._stats.meters import Advice, Meters, Span, StageInfo
 from aioloader._stats.report import Stats
 
 
-class Watch:
+class LatestPass:
     def __init__(self, buffer_limit: int) -> None:
         self.spans: list[Span] | None = None
         self.leak_reported = False

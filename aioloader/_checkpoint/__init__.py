@@ -1,0 +1,1 @@
+"""Stores a loader's progress, and fits stored progress to the loader that loads it."""

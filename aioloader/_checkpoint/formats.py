@@ -1,0 +1,351 @@
+"""The stored forms of a loader's progress, field by field.
+
+docs/reproducibility.md describes them. Format 2 is format 1 with `more`, and is written only where
+there is more to say. Other code's states may hold anything, so they stand in `foreign`, apart from
+what the checksums cover.
+"""
+
+import copy
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from aioloader._plan.checkpoint import Checkpoint
+from aioloader._plan.cursor import (
+    Cursor,
+    Progress,
+    ReaderMark,
+    SamplerMark,
+    Snapshot,
+    SourceProgress,
+)
+from aioloader._plan.held import Fetched, Held, settled
+from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
+
+VERSION = 2
+_CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
+
+Stored = dict[str, Any]
+
+
+def encode(saved: Checkpoint) -> Stored:
+    state: Stored = {
+        "length": saved.length,
+        "seed": saved.seed,
+        "epoch": saved.epoch,
+        "base_seed": saved.base_seed,
+        "generators": saved.generators,
+        "cursor": None,
+        "apart": saved.apart,
+    }
+    foreign: Stored = {"sampler": saved.sampler_state, "streams": []}
+    hints: Stored = {}
+    more: Stored = {"dataset_epoch": saved.dataset_epoch, "files": saved.files}
+    more_foreign: Stored = {"dataset": saved.dataset_state, "carried": list(saved.carried) or None}
+    if (cursor := saved.cursor) is not None:
+        progress = settled(cursor.progress)
+        source, marks = progress.source, progress.source.streams
+        state["cursor"] = _encode_cursor(cursor, progress)
+        foreign["sampler"] = source.sampler.state
+        foreign["streams"] = [mark.snapshot and mark.snapshot.dataset for mark in marks]
+        foreign |= _given(sampler_iterator=source.sampler.iterator)
+        digests = [[m.digest, m.last, m.snapshot.digest if m.snapshot else 0] for m in marks]
+        hints = _given(digests=digests or None, unopened=cursor.unopened or None)
+        more |= _encode_more(cursor, progress)
+        iterators = [mark.snapshot and mark.snapshot.iterator for mark in marks]
+        more_foreign["iterators"] = iterators if any(i is not None for i in iterators) else None
+        more_foreign["copies"] = list(source.copies) or None
+        if source.shards is not None:
+            more["shards"] = _encode_shards(source.shards, progress.held)
+        elif progress.held is not None:
+            fetches = progress.held.fetches
+            more_foreign["indices"] = [
+                [_encode_index(i) for i in fetched.indices] for fetched in fetches
+            ]
+    stored = {"version": 1, **state, "checksum": _checksum(state), **hints}
+    more, more_foreign = _given(**more), _given(**more_foreign)
+    if more or more_foreign:
+        stored |= {"version": 2, "more": more, "more_checksum": _checksum(more)}
+    return copy.deepcopy(stored | {"foreign": foreign | more_foreign})
+
+
+def _encode_cursor(cursor: Cursor, progress: Progress) -> Stored:
+    source = progress.source
+    return {
+        "epoch": cursor.epoch,
+        "key": cursor.key,
+        "worker_seed": cursor.worker_seed,
+        "order": cursor.order,
+        "rank": cursor.rank,
+        "world": cursor.world,
+        "in_order": cursor.in_order,
+        "start": cursor.start,
+        "done": [list(span) for span in source.done],
+        "anchor": source.anchor,
+        "samples": source.samples,
+        "exhausted": source.sampler.exhausted,
+        "errors": progress.errors,
+        "sampler_epoch": cursor.sampler_epoch,
+        "shuffle_seed": cursor.shuffle_seed,
+        "draws": cursor.draws,
+        "apart": cursor.apart,
+        "generators": cursor.generators,
+        "head": cursor.head,
+        "streams": [{"items": mark.items, "ended": mark.ended} for mark in source.streams],
+        "turn": source.turn,
+        "workers": cursor.workers,
+    }
+
+
+def _encode_more(cursor: Cursor, progress: Progress) -> Stored:
+    readers = [_encode_reader(mark) for mark in progress.source.streams]
+    held = progress.held and {
+        "snapshots": _nested(list, progress.held.snapshots),
+        "pending": list(progress.held.pending),
+        "positions": [list(fetched.positions) for fetched in progress.held.fetches],
+    }
+    return {
+        "share": cursor.share and list(cursor.share),
+        "pipe_seed": cursor.pipe_seed,
+        "even": None if cursor.even else False,
+        "steps": progress.steps if cursor.counts_steps else None,
+        "layout": list(cursor.layout) or None,
+        "held": held,
+        "readers": readers if any(readers) else None,
+    }
+
+
+def _encode_reader(mark: ReaderMark) -> Stored:
+    """Only what differs from format 1's snapshot, which is of the dataset alone, at the mark."""
+    reader = _given(round=mark.round or None)
+    if (snapshot := mark.snapshot) is not None:
+        at = [snapshot.items, snapshot.ended, snapshot.round]
+        usual = at == [mark.items, mark.ended, mark.round] and snapshot.dataset is not None
+        reader |= _given(
+            snapshot=None if usual else at,
+            generators=snapshot.generators or None,
+            opening=[snapshot.first, *sorted(snapshot.opening)] if snapshot.opening else None,
+        )
+    return reader
+
+
+def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
+    def pieces(some: Sequence[Piece]) -> list[list[Any]]:
+        return [
+            [p.round, p.file, p.number, p.offset, _nested(list, p.splits), p.stamp] for p in some
+        ]
+
+    parts = [
+        {
+            "round": part.round,
+            "queue": None if part.queue is None else pieces(part.queue[part.begun :]),
+            "begun": part.begun if part.queue is None else 0,
+            "lanes": pieces(part.lanes),
+            "taken": part.taken,
+        }
+        for part in shards.parts
+    ]
+    addresses = [
+        [a.part, a.round, a.file, a.stamp, a.number, a.start, a.end]
+        for a in (held.fetches[0].indices if held else ())
+    ]
+    return {"seed": shards.seed, "shuffled": shards.shuffled, "parts": parts, "held": addresses}
+
+
+def _decode_shards(fields: Stored) -> tuple[ShardProgress, list[Address]]:
+    def pieces(some: list[list[Any]]) -> tuple[Piece, ...]:
+        return tuple(
+            Piece(round=r, file=f, number=n, offset=at, splits=_nested(tuple, splits), stamp=stamp)
+            for r, f, n, at, splits, stamp in some
+        )
+
+    parts = tuple(
+        PartProgress(
+            round=part["round"],
+            queue=None if part["queue"] is None else pieces(part["queue"]),
+            begun=part["begun"],
+            lanes=pieces(part["lanes"]),
+            taken=part["taken"],
+        )
+        for part in fields["parts"]
+    )
+    addresses = [
+        Address(part=p, round=r, file=f, stamp=stamp, number=n, start=start, end=end)
+        for p, r, f, stamp, n, start, end in fields["held"]
+    ]
+    return ShardProgress(seed=fields["seed"], shuffled=fields["shuffled"], parts=parts), addresses
+
+
+def decode(stored: Any) -> Checkpoint:
+    if not isinstance(stored, Mapping):
+        raise TypeError(f"expected the dict from AioLoader.state_dict(), not {type(stored)}")
+    version = stored.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError("this is not a state from AioLoader.state_dict(): it has no version")
+    if version > VERSION:
+        raise ValueError(
+            f"the state has version {version}, newer than the {VERSION} that this aioloader "
+            "reads; upgrade aioloader"
+        )
+    try:
+        return _decode(copy.deepcopy(dict(stored)))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        why = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the state is damaged: {why}; load an earlier checkpoint") from None
+
+
+def _decode(stored: Stored) -> Checkpoint:
+    has_more = stored["version"] > 1 or "more" in stored
+    more, foreign = stored["more"] if has_more else {}, stored["foreign"]
+    if stored["checksum"] != _checksum({name: stored[name] for name in _CHECKED}) or (
+        has_more and stored["more_checksum"] != _checksum(more)
+    ):
+        raise ValueError("its checksum does not match its contents")
+    cursor = None if stored["cursor"] is None else _decode_cursor(stored, more, foreign)
+    return Checkpoint(
+        length=stored["length"],
+        seed=stored["seed"],
+        epoch=stored["epoch"],
+        base_seed=stored["base_seed"],
+        generators=stored["generators"],
+        sampler_state=None if cursor else foreign["sampler"],
+        cursor=cursor,
+        apart=stored["apart"],
+        dataset_epoch=more.get("dataset_epoch"),
+        dataset_state=foreign.get("dataset"),
+        carried=tuple(foreign.get("carried", ())),
+        files=more.get("files"),
+    )
+
+
+def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
+    fields = stored["cursor"]
+    absent = [None] * len(fields["streams"])
+    readers = zip(
+        fields["streams"],
+        foreign["streams"],
+        foreign.get("iterators", absent),
+        more.get("readers", absent),
+        stored.get("digests", absent),
+        strict=True,
+    )
+    shards, addresses = _decode_shards(more["shards"]) if "shards" in more else (None, [])
+    source = SourceProgress(
+        done=_nested(tuple, fields["done"]),
+        anchor=fields["anchor"],
+        samples=fields["samples"],
+        sampler=SamplerMark(
+            foreign["sampler"], foreign.get("sampler_iterator"), fields["exhausted"]
+        ),
+        copies=tuple(foreign.get("copies", ())),
+        streams=tuple(_decode_reader(*reader) for reader in readers),
+        turn=fields["turn"],
+        shards=shards,
+    )
+    held = None
+    if "held" in more:
+        held = _decode_held(more["held"], [addresses] if shards else foreign["indices"])
+    return Cursor(
+        epoch=fields["epoch"],
+        key=fields["key"],
+        worker_seed=fields["worker_seed"],
+        order=fields["order"],
+        rank=fields["rank"],
+        world=fields["world"],
+        in_order=fields["in_order"],
+        workers=fields["workers"],
+        start=fields["start"],
+        sampler_epoch=fields["sampler_epoch"],
+        shuffle_seed=fields["shuffle_seed"],
+        draws=fields["draws"],
+        apart=fields["apart"],
+        generators=fields["generators"],
+        head=fields["head"],
+        unopened=stored.get("unopened", False),
+        share=_nested(tuple, more.get("share")),
+        pipe_seed=more.get("pipe_seed"),
+        even=more.get("even", True),
+        counts_steps="steps" in more,
+        layout=tuple(more.get("layout", ())),
+        dataset_state=foreign.get("dataset"),
+        progress=Progress(source, held, fields["errors"], more.get("steps", 0)),
+    )
+
+
+def _decode_reader(
+    fields: Stored, dataset: Any, iterator: Any, more: Stored | None, digests: list[Any] | None
+) -> ReaderMark:
+    more = more or {}
+    digest, last, at_snapshot = digests or (None, None, 0)
+    mark = ReaderMark(fields["items"], None, fields["ended"], more.get("round", 0), digest, last)
+    if dataset is None and "snapshot" not in more:
+        return mark
+    items, ended, round = more.get("snapshot", (mark.items, mark.ended, mark.round))
+    first, *opening = more.get("opening", [0])
+    generators = more.get("generators", {} if digests else None)
+    return mark._replace(
+        snapshot=Snapshot(
+            items,
+            dataset,
+            iterator,
+            ended,
+            round,
+            at_snapshot,
+            generators,
+            first,
+            frozenset(opening),
+        )
+    )
+
+
+def _decode_held(held: Stored, indices: list[list[Any]]) -> Held:
+    fetches = (
+        Fetched(positions, [_decode_index(index) for index in part], whole=number > 0)
+        for number, (positions, part) in enumerate(zip(held["positions"], indices, strict=True))
+    )
+    return Held(_nested(tuple, held["snapshots"]), tuple(held["pending"]), tuple(fetches))
+
+
+def for_pickle(cursor: Cursor) -> Stored:
+    """A pickled loader holds its cursors in the stored form, which later releases go on reading."""
+    return encode(
+        Checkpoint(None, None, 0, None, [], None, cursor, dataset_state=cursor.dataset_state)
+    )
+
+
+def from_pickle(old: Any) -> Cursor | None:
+    """The first release pickled the cursor itself, whose attributes are format 1's fields."""
+    if not isinstance(old, Cursor):
+        return decode(old).cursor
+    fields = {**vars(old), "streams": [vars(mark) for mark in vars(old)["streams"]]}
+    states = [mark["state"] for mark in fields["streams"]]
+    return _decode_cursor(
+        {"cursor": fields}, {}, {"sampler": fields["sampler_state"], "streams": states}
+    )
+
+
+def _encode_index(index: Any) -> Any:
+    """JSON would turn a tuple into a list, and refuses numpy's integers."""
+    if type(index) is tuple:
+        return {"a tuple": [_encode_index(part) for part in index]}
+    return int(index) if isinstance(index, Integral) else index
+
+
+def _decode_index(index: Any) -> Any:
+    if isinstance(index, dict) and list(index) == ["a tuple"]:
+        return tuple(map(_decode_index, index["a tuple"]))
+    return index
+
+
+def _nested(kind: Any, value: Any) -> Any:
+    return kind(_nested(kind, part) for part in value) if isinstance(value, list | tuple) else value
+
+
+def _given(**fields: Any) -> Stored:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _checksum(state: Stored) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
