@@ -1,7 +1,7 @@
 """Which of the four kinds a dataset is, seen through torch's wrappers."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from inspect import iscoroutinefunction
 from typing import Any
@@ -53,6 +53,33 @@ class Sharded(IterableDataset[Any]):
 
     def look_again(self) -> None:
         raise NotImplementedError
+
+
+class Retrying:
+    """A dataset that repeats failed requests by itself, and counts them for `stats()`."""
+
+    def _count_retries(self) -> int:
+        """How many requests this dataset and its copies have repeated in this process."""
+        raise NotImplementedError
+
+
+def retry_counter(dataset: Any) -> Callable[[], int]:
+    """Return a function that counts the requests that `dataset` repeats from now on."""
+    parts = list({id(part): part for part in _retrying_parts(dataset)}.values())
+    before = sum(part._count_retries() for part in parts)
+    return lambda: sum(part._count_retries() for part in parts) - before
+
+
+def _retrying_parts(dataset: Any) -> Iterator[Retrying]:
+    for leaf in leaves_of(dataset):
+        if isinstance(leaf, Retrying):
+            yield leaf
+        elif isinstance(leaf, Composite):
+            for part in leaf.parts:
+                yield from _retrying_parts(part)
+        elif Sharded in type(leaf).__mro__:
+            for part in leaf.leaves:
+                yield from () if part is leaf else _retrying_parts(part)
 
 
 def is_sharded(dataset: Any) -> bool:

@@ -29,6 +29,7 @@ from aioloader._runners.pool import Thread
 from aioloader._runners.stand_in import StandIn
 from aioloader._runners.tasks import TaskRunner
 from aioloader._runners.threads import Staffing, ThreadRunner
+from aioloader._shape import retry_counter
 from aioloader._stats.meters import Meters, Span
 from aioloader._workers.isolation import Isolation, UserFunction
 from aioloader._workers.worker_state import WorkerState
@@ -94,7 +95,7 @@ class Run:
             assembly.lookaheads,
             queues.all,
             ErrorPolicy(options, opening.cursor.key, substitutes),
-            Meters(began, options.max_buffer_bytes, advice, spans),
+            Meters(began, options.max_buffer_bytes, advice, spans, retry_counter(spec.dataset)),
             wake,
         )
         self._originals = WorkerState(isolation)

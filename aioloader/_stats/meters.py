@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,7 +63,16 @@ class Meter:
 
 
 class Meters:
-    def __init__(self, began: float, buffer_limit: int, advice: Advice, spans: list[Span] | None):
+    def __init__(
+        self,
+        began: float,
+        buffer_limit: int,
+        advice: Advice,
+        spans: list[Span] | None,
+        store_retries: Callable[[], int] = int,
+    ) -> None:
+        """`store_retries` counts the requests that the dataset has repeated during this pass."""
+        self.store_retries = store_retries
         self.began, self.buffer_limit, self.advice, self.spans = began, buffer_limit, advice, spans
         self.ended: float | None = None
         self.stages = {name: Meter(info.rate) for name, info in advice.stages.items()}
@@ -142,6 +151,8 @@ class Meters:
 
     def end(self, now: float) -> None:
         self.ended = self.ended or now
+        self.retries += self.store_retries()
+        self.store_retries = int
 
     def note_slow(self, seconds: float, position: int, index: Any) -> None:
         for number, (before, known, _) in enumerate(self.slowest):

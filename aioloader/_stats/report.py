@@ -1,5 +1,6 @@
 """The snapshot that `loader.stats()` returns."""
 
+import reprlib
 import sys
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -8,6 +9,7 @@ from aioloader._stats.meters import Failure, Meter, Meters, percentile
 
 _KEEPING_UP = 0.1
 _FAILURES_SHOWN = 3
+_LONGEST_NAME = 4096
 _KEEPS_UP = "The loader keeps up with the training step, so there is nothing to change here."
 
 
@@ -102,7 +104,7 @@ class Stats:
             buffered_bytes=meters.buffered_bytes,
             peak_buffered_bytes=meters.peak_bytes,
             max_buffer_bytes=meters.buffer_limit,
-            retries=meters.retries,
+            retries=meters.retries + meters.store_retries(),
             hedges=meters.hedges,
             abandoned_threads=meters.abandoned,
             failures=tuple(meters.failures.copy()),
@@ -127,14 +129,14 @@ class Stats:
                     f"{name:<{width}}{stage.count:>10,}{times}"
                     f"   {stage.concurrency:.1f} of {stage.limit}"
                 )
-        slowest = ", ".join(f"{index!r:.20} ({_time(took)})" for index, took in self.slowest)
+        slowest = ", ".join(f"{_named(index)} ({_time(took)})" for index, took in self.slowest)
         lines += [
             f"buffer      {self.buffered_batches} batches, {_size(self.buffered_bytes)}; "
             f"peak {_size(self.peak_buffered_bytes)} of {_size(self.max_buffer_bytes)}",
             f"faults      {self.retries} retries, {self.hedges} hedges, "
             f"{len(self.failures)} failures, {self.abandoned_threads} threads abandoned",
             *(
-                f"            index {f.index!r:.20}: {f.error!r:.60}"
+                f"            index {_named(f.index)}: {f.error!r:.60}"
                 for f in self.failures[:_FAILURES_SHOWN]
             ),
             f"slowest     {slowest or 'none'}",
@@ -146,6 +148,13 @@ class Stats:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def _named(index: Any) -> str:
+    """A long list of indices is shortened. The name of a record or a key is shown whole."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = _LONGEST_NAME
+    return shortener.repr(index)
 
 
 def _time(seconds: float) -> str:

@@ -12,6 +12,7 @@ import pytest
 
 from aioloader import AioLoader
 from aioloader._stats.report import gil_enabled, verdict
+from aioloader.datasets import Shards
 from tests.support import AsyncNumbers, Numbers, Stream, run_script
 
 
@@ -145,3 +146,24 @@ def test_the_timeline(tmp_path):
     for track in (event["tid"] for event in events if event["ph"] == "M"):
         times = sorted((s["ts"], s["ts"] + s["dur"]) for s in spans if s["tid"] == track)
         assert all(a[1] <= b[0] + 0.01 for a, b in itertools.pairwise(times))
+
+
+def test_the_report_on_shards_names_its_records_and_settings_that_shards_have(tmp_path):
+    (path := tmp_path / "a-name-of-more-than-twenty-letters.jsonl").write_text("1\n2\n")
+
+    def slowly(file):
+        for line in file:
+            time.sleep(0.02)
+            yield int(line)
+
+    def fails_on_two(number):
+        time.sleep(0.001)
+        return 1 // (number - 2)
+
+    loader = AioLoader(Shards(path, read=slowly), transform=fails_on_two, on_error="drop")
+    assert len(list(loader)) == 1
+    lines = str(loader.stats()).splitlines()
+    assert f"<record 0 of {path}>" in next(line for line in lines if line.startswith("slowest"))
+    assert any(f"index <record 1 of {path}>: ZeroDivisionError" in line for line in lines)
+    assert "num_workers" not in loader.stats().advice
+    assert "get_worker_info" not in loader.stats().advice
