@@ -39,6 +39,7 @@ from aioloader._pass.spec import Spec
 from aioloader._plan import own_state
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.epochs import Epochs
+from aioloader._plan.origins import Contents, origins_of
 from aioloader._plan.permutation import SeededSampler
 from aioloader._repr import describe
 from aioloader._runners import pool
@@ -73,6 +74,7 @@ _ADDED_SINCE_FORMAT_1 = {
     "steps": None,
     "even": True,
     "snapshot_every_n_steps": 1,
+    "group_by": None,
 }
 """Defaults for a loader that was pickled without these arguments."""
 
@@ -157,6 +159,7 @@ class AioLoader(DataLoader[T_co]):
         even: With `False`, `shard` neither pads nor cuts, so each sample comes once over all ranks.
         snapshot_every_n_steps: How often a stream is asked for its `state_dict`. A resume replays
             from the latest, and with 0 or `None` from the start.
+        group_by: A function of one sample. A batch holds only samples for which it gives the same.
     """
 
     _shuffles_files = False
@@ -204,6 +207,7 @@ class AioLoader(DataLoader[T_co]):
         steps: int | None = None,
         even: bool = True,
         snapshot_every_n_steps: int | None = 1,
+        group_by: Callable[[Any], Any] | None = None,
     ) -> None:
         stream = is_stream(dataset)
         if budget is not None and batch_size is None:
@@ -264,6 +268,7 @@ class AioLoader(DataLoader[T_co]):
         self.steps = steps
         self.even = even
         self.snapshot_every_n_steps = snapshot_every_n_steps
+        self.group_by = group_by
         if self._spec().idle_concurrency:
             warn(
                 "concurrency= has no effect here: it limits the fetches of an async map-style "
@@ -431,6 +436,24 @@ class AioLoader(DataLoader[T_co]):
             with contextlib.suppress(TypeError, NotImplementedError):
                 return len(self.dataset)
         return None
+
+    def origins(self) -> list[Any]:
+        """Return where the latest batch came from: one entry for each source sample, in order.
+
+        An entry is an index, a stream's position, `(file, record number)` for `Shards`, or
+        `(part, entry)` for a `Mix`. Before the first batch the list is empty.
+        """
+        return self._origins(self._contents())
+
+    def _contents(self) -> Contents | None:
+        """Of the latest batch that the program has received, which Lightning reads ahead of."""
+        if (cursor := self._epochs.latest) is None:
+            return None
+        progress = cursor.previous if lightning.reads_ahead_of(self) else cursor.progress
+        return progress.contents if progress else None
+
+    def _origins(self, contents: Contents | None) -> list[Any]:
+        return [] if contents is None else origins_of(contents, self.dataset)
 
     def stats(self) -> Stats:
         """Return a snapshot of the current or latest pass. Print it for a report."""

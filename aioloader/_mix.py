@@ -37,7 +37,10 @@ class Mix(Sharded):
             )
         self._leaves: list[Any] = []
         self._proportions: list[float] = []
-        for dataset, weight in zip(self.datasets, self.weights, strict=True):
+        self.paths: list[tuple[Any, ...]] = []
+        for label, (dataset, weight) in enumerate(zip(self.datasets, self.weights, strict=True)):
+            paths = getattr(dataset, "paths", [()]) if is_sharded(dataset) else [()]
+            self.paths += [(label, *path) for path in paths] if weight else []
             nested = is_sharded(dataset)
             leaves = dataset.leaves if nested else [awaitable(_part(dataset))]
             for leaf, inner in zip(leaves, dataset.proportions if nested else [1], strict=True):

@@ -61,6 +61,7 @@ class Options:
     steps: int | None
     even: bool
     snapshot_every_n_steps: int | None
+    group_by: Callable[[Any], Any] | None
     overlap_copies: bool = True
     """Batches go to the device on a stream of their own. Only adapters switch this off."""
 
@@ -101,6 +102,7 @@ class Options:
             raise TypeError(f"progress must be True, False or a name, not {self.progress!r}")
         for name in ("collate_fn", "worker_init_fn"):
             _check_function(name, getattr(self, name))
+        self._check_group_by()
         if self.generator is not None and not isinstance(self.generator, torch.Generator):
             raise TypeError(
                 f"generator must be a torch.Generator, not {self.generator!r}; "
@@ -123,6 +125,13 @@ class Options:
         return isinstance(error, Exception) and not (
             isinstance(error, BUGS) or on_wrong_loop(error)
         )
+
+    def _check_group_by(self) -> None:
+        if self.group_by is not None and (not callable(self.group_by) or _is_async(self.group_by)):
+            raise TypeError(
+                "group_by must be a plain function of one sample, as in "
+                f"group_by=lambda sample: sample['image'].shape, not {self.group_by!r}"
+            )
 
     def _check_shard(self) -> None:
         if self.shard is None or isinstance(self.shard, bool):
@@ -191,12 +200,16 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def _is_async(function: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
 def _check_function(name: str, value: object) -> None:
     if value is None:
         return
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
-    if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__):
+    if _is_async(value):
         raise TypeError(
             f"{name} runs on a worker thread, so it cannot be async; "
             "await I/O in the dataset's `async def __getitem__`, or in transform="

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -68,24 +68,38 @@ class BudgetBatcher(Window):
         return size
 
     def take(self, flush: bool) -> Item | None:
-        if not self._groups and len(self._items) >= (1 if flush else self._budget.window):
-            self._sort()
+        if not self._groups and self._items and (flush or self._is_full()):
+            self._sort(flush)
         if not self._groups:
             return None
         group = self._groups.popleft()
-        self.size = self.size - sum([item.size for item in group]) if self._groups else 0.0
+        emptied = not (self._groups or self._items)
+        self.size = 0.0 if emptied else self.size - sum([item.size for item in group])
         return group_of(group)
 
-    def _sort(self) -> None:
-        items, self._items, self._keys = self._items, [], []
-        groups: list[list[int]] = [[]]
-        for number in sorted(range(len(items)), key=lambda number: items[number][0]):
-            if (len(groups[-1]) + 1) * items[number][0] > self._budget.limit:
-                groups.append([])
-            groups[-1].append(number)
+    def _is_full(self) -> bool:
+        return len(self._items) >= self._budget.window
+
+    def _sort(self, flush: bool) -> None:
+        items = self._items
+        groups, kept = self._cut([size for size, _ in items], flush)
+        self._items = [items[number] for number in kept]
+        self._keys = [item.key for _, item in self._items]
         # Each goes out when its largest came in, so that short and long batches are mixed.
         groups.sort(key=lambda group: group[-1])
         self._set_groups([[items[number][1] for number in group] for group in groups])
+
+    def _cut(self, sizes: list[float], flush: bool) -> tuple[list[list[int]], list[int]]:
+        """The numbers of the samples in each batch, and of those that stay in the window."""
+        return self._fill(range(len(sizes)), sizes), []
+
+    def _fill(self, numbers: Iterable[int], sizes: list[float]) -> list[list[int]]:
+        groups: list[list[int]] = [[]]
+        for number in sorted(numbers, key=sizes.__getitem__):
+            if (len(groups[-1]) + 1) * sizes[number] > self._budget.limit:
+                groups.append([])
+            groups[-1].append(number)
+        return groups
 
     def _set_groups(self, groups: list[list[Item]]) -> None:
         self._groups = deque(groups)

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from aioloader._batching.by_budget import BudgetBatcher
-from aioloader._batching.by_count import CountBatcher
 from aioloader._checkpoint.fitting import check_alike
 from aioloader._pass.spec import Spec
 from aioloader._plan.checkpoint import Checkpoint
@@ -109,9 +107,13 @@ def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
     pending = _share_of(unused, rank, world)
     if not (adopted or pending):
         return None
-    holding = [stage for stage in spec.stages if isinstance(stage, Ordered) or stage.yields]
-    stages: list[Any] = [s.stage.open(0) if isinstance(s, Ordered) else Flattener for s in holding]
-    stages.append(BudgetBatcher if spec.options.budget else CountBatcher)
+    stages: list[Any] = [
+        *(
+            stage.stage.open(0) if isinstance(stage, Ordered) else Flattener
+            for stage in spec.holding
+        ),
+        spec.batcher(),
+    ]
     kept = [at for held in adopted for at in held.fetches[0].positions if at not in unused]
     positions = [*dict.fromkeys(kept), *pending]
     return Held(

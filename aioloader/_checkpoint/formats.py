@@ -1,8 +1,9 @@
 """The stored forms of a loader's progress, field by field.
 
 docs/reproducibility.md describes them. Format 2 is format 1 with `more`, and is written only where
-there is more to say. Other code's states may hold anything, so they stand in `foreign`, apart from
-what the checksums cover.
+there is more to say. Format 3 has fields in `more` that a reader of format 2 must not pass over.
+Other code's states may hold anything, so they stand in `foreign`, apart from what the
+checksums cover.
 """
 
 import copy
@@ -21,11 +22,12 @@ from aioloader._plan.cursor import (
     Snapshot,
     SourceProgress,
 )
-from aioloader._plan.held import Fetched, Held, settled
+from aioloader._plan.held import Fetched, Group, Held, settled
 from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
 
-VERSION = 2
+VERSION = 3
 _CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
+_SINCE_FORMAT_3 = {"groups"}
 
 Stored = dict[str, Any]
 
@@ -67,7 +69,8 @@ def encode(saved: Checkpoint) -> Stored:
     stored = {"version": 1, **state, "checksum": _checksum(state), **hints}
     more, more_foreign = _given(**more), _given(**more_foreign)
     if more or more_foreign:
-        stored |= {"version": 2, "more": more, "more_checksum": _checksum(more)}
+        version = 2 if _SINCE_FORMAT_3.isdisjoint(more) else 3
+        stored |= {"version": version, "more": more, "more_checksum": _checksum(more)}
     return copy.deepcopy(stored | {"foreign": foreign | more_foreign})
 
 
@@ -101,8 +104,9 @@ def _encode_cursor(cursor: Cursor, progress: Progress) -> Stored:
 
 def _encode_more(cursor: Cursor, progress: Progress) -> Stored:
     readers = [_encode_reader(mark) for mark in progress.source.streams]
+    groups = _GroupTable()
     held = progress.held and {
-        "snapshots": _nested(list, progress.held.snapshots),
+        "snapshots": groups.encode(progress.held.snapshots),
         "pending": list(progress.held.pending),
         "positions": [list(fetched.positions) for fetched in progress.held.fetches],
     }
@@ -113,8 +117,31 @@ def _encode_more(cursor: Cursor, progress: Progress) -> Stored:
         "steps": progress.steps if cursor.counts_steps else None,
         "layout": list(cursor.layout) or None,
         "held": held,
+        "groups": groups.stored or None,
         "readers": readers if any(readers) else None,
     }
+
+
+class _GroupTable:
+    """Stores each `Group` once, and `{"group": its number}` in every key that names it."""
+
+    def __init__(self) -> None:
+        self.stored: list[Any] = []
+        self._numbers: dict[int, int] = {}
+
+    def encode(self, keys: Any) -> Any:
+        if type(keys) is Group:
+            if id(keys) not in self._numbers:
+                self.stored.append(self.encode(tuple(keys)))
+                self._numbers[id(keys)] = len(self.stored) - 1
+            return {"group": self._numbers[id(keys)]}
+        return [key if type(key) is int else self.encode(key) for key in keys]
+
+
+def _decode_keys(keys: Any, groups: list[Group]) -> Any:
+    if isinstance(keys, dict):
+        return groups[keys["group"]]
+    return tuple([key if type(key) is int else _decode_keys(key, groups) for key in keys])
 
 
 def _encode_reader(mark: ReaderMark) -> Stored:
@@ -246,7 +273,7 @@ def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
     )
     held = None
     if "held" in more:
-        held = _decode_held(more["held"], [addresses] if shards else foreign["indices"])
+        held = _decode_held(more, [addresses] if shards else foreign["indices"])
     return Cursor(
         epoch=fields["epoch"],
         key=fields["key"],
@@ -300,12 +327,15 @@ def _decode_reader(
     )
 
 
-def _decode_held(held: Stored, indices: list[list[Any]]) -> Held:
+def _decode_held(more: Stored, indices: list[list[Any]]) -> Held:
+    held, groups = more["held"], list[Group]()
+    for keys in more.get("groups", ()):
+        groups.append(Group(_decode_keys(keys, groups)))
     fetches = (
         Fetched(positions, [_decode_index(index) for index in part], whole=number > 0)
         for number, (positions, part) in enumerate(zip(held["positions"], indices, strict=True))
     )
-    return Held(_nested(tuple, held["snapshots"]), tuple(held["pending"]), tuple(fetches))
+    return Held(_decode_keys(held["snapshots"], groups), tuple(held["pending"]), tuple(fetches))
 
 
 def for_pickle(cursor: Cursor) -> Stored:

@@ -1,6 +1,7 @@
 """What Lightning does with a loader's checkpoint, which only its call stack shows."""
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -19,17 +20,29 @@ def holds_a_batch() -> bool:
     return bool(getattr(_of_caller("on_save_checkpoint", "_data_fetcher"), "batches", None))
 
 
+def reads_ahead_of(loader: object) -> bool:
+    """Whether the caller is in a Lightning loop that holds the batch after its current one."""
+    for fetcher in _of_callers(("run", "advance"), "_data_fetcher"):
+        combined = getattr(fetcher, "_combined_loader", None)
+        if any(each is loader for each in getattr(combined, "flattened", ())):
+            return bool(getattr(fetcher, "batches", None))
+    return False
+
+
 def leaves_state_out() -> bool:
     """Whether the caller is Lightning, resuming without the loader state in its checkpoint."""
     return bool(_of_caller("setup_data", "_combined_loader_states_to_load"))
 
 
 def _of_caller(method: str, attribute: str) -> Any:
-    frame: FrameType | None = sys._getframe()
+    return next(_of_callers((method,), attribute), None)
+
+
+def _of_callers(methods: tuple[str, ...], attribute: str) -> Iterator[Any]:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == method:
+        if frame.f_code.co_name in methods:
             value = getattr(frame.f_locals.get("self"), attribute, None)
             if value is not None:
-                return value
+                yield value
         frame = frame.f_back
-    return None

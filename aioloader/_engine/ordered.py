@@ -64,12 +64,14 @@ class WindowRunner:
                 output = window.take(False)
                 self._book(perf_counter() - began)
                 if output is not None:
-                    yield Item(*output[:-1], (trail, window.snapshot()))
+                    yield self._passed_on(output, trail)
                     del output
                     yield from self._outputs(trail, False)
                 if fault is not None:
                     yield Notice([fault], (trail, window.snapshot()))
             elif isinstance(entry, Notice):
+                if window.keeps_order and any(f.action is Action.RAISE for f in entry.faults):
+                    yield from self._outputs(trail, True)
                 trail = entry.trail or trail
                 yield Notice(entry.faults, entry.trail and (trail, window.snapshot()))
             elif self._is_overdue():
@@ -92,15 +94,18 @@ class WindowRunner:
             raise ValueError(
                 f"the window of the {self._name} stage does not fit: the samples held back have "
                 f"reached {self._held():,.0f} bytes, and max_buffer_bytes is "
-                f"{self._scheduler.meters.buffer_limit:,}. Make the window smaller, put it before "
-                "the stage that makes samples large, or raise max_buffer_bytes"
+                f"{self._scheduler.meters.buffer_limit:,}. {self._window.if_too_large}, or raise "
+                "max_buffer_bytes"
             )
         return None
 
-    def _outputs(self, trail: Any, flush: bool) -> Iterator[Item]:
-        window = self._window
-        while (output := window.take(flush)) is not None:
-            yield Item(*output[:-1], (trail, window.snapshot()))
+    def _outputs(self, trail: Any, flush: bool) -> Iterator[Item | Notice]:
+        while (output := self._window.take(flush)) is not None:
+            yield self._passed_on(output, trail)
+
+    def _passed_on(self, output: Item | Fault, trail: Any) -> Item | Notice:
+        after = trail, self._window.snapshot()
+        return Item(*output[:-1], after) if isinstance(output, Item) else Notice([output], after)
 
     def _is_overdue(self) -> bool:
         deadline, scheduler = self._window.deadline(), self._scheduler
@@ -126,7 +131,7 @@ class WindowRunner:
     def _book(self, seconds: float, last: bool = False) -> None:
         self._count += not last
         self._seconds += seconds
-        if self._count >= _BOOKED_TOGETHER or (last and self._count):
+        if self._window.metered and (self._count >= _BOOKED_TOGETHER or (last and self._count)):
             meters, names, now = self._scheduler.meters, (self._name,), perf_counter()
             with self._scheduler.lock:
                 meters.note_job(names, (), self._count, self._seconds, 1)
@@ -142,16 +147,20 @@ def batches_of(upstream: Iterator[Entry], route: Route) -> Iterator[Block | Sign
         if isinstance(entry, Signal):
             yield entry
             continue
-        trail = entry.trail or trail
-        if isinstance(entry, Notice):
-            faults += entry.faults
-        raised = faults and faults[-1].action is Action.RAISE
-        if isinstance(entry, Item) or raised or len(faults) >= _BOOKED_TOGETHER:
-            block = block_of(number, route, entry.value if isinstance(entry, Item) else [], trail)
-            block.carry(faults)
-            faults = []
-            yield block
+        if isinstance(entry, Block):
+            block, trail = entry, entry.mark
+        else:
+            trail = entry.trail or trail
+            faults += entry.faults if isinstance(entry, Notice) else ()
+            raised = faults and faults[-1].action is Action.RAISE
+            if not (isinstance(entry, Item) or raised or len(faults) >= _BOOKED_TOGETHER):
+                continue
+            items = entry.value if isinstance(entry, Item) else []
+            block = block_of(number, route, items, mark=trail, keys=[item.key for item in items])
+        block.carry(faults)
+        faults = []
+        yield block
     if faults:
-        block = block_of(number + 1, route, [], trail)
+        block = block_of(number + 1, route, [], mark=trail)
         block.carry(faults)
         yield block

@@ -8,6 +8,7 @@ from aioloader._engine.segment import Segment
 from aioloader._engine.work import Fault
 from aioloader._plan.cursor import Progress
 from aioloader._plan.held import start_of
+from aioloader._plan.origins import Contents
 
 
 class Batch(NamedTuple):
@@ -55,7 +56,8 @@ class Pipeline:
                     source, held = start_of(block.mark).source, block.mark
                 value, error, skipped = block.hand_over()
                 samples = len(block.indices) - len(block.gone)
-                after = Progress(source, held, *progress[2:])
+                contents = Contents(block.indices, block.positions, block.gone, block.keys)
+                after = Progress(source, held, *progress[2:-1], contents)
                 return Batch(value, samples, block.is_empty, error, skipped, after)
             scheduler.sleep(events)
             if self._work_inline is None or not self._work_inline():

@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from aioloader._engine.work import Block, Fault, Job, Outcome
 from aioloader._plan.cursor import SourceProgress
 from aioloader._plan.held import Origin
 from aioloader._workers.worker_state import WorkerState
 
 if TYPE_CHECKING:
     from aioloader._engine.queue import StageQueue
-    from aioloader._engine.work import Block, Fault, Job, Outcome
 
 
 class Signal(enum.Enum):
@@ -39,24 +39,24 @@ class Step:
         self.names, self.name, self.queue = names, names[0], queue
 
     def queues_for(
-        self, block: "Block", slots: Sequence[int]
+        self, block: Block, slots: Sequence[int]
     ) -> Mapping["StageQueue", Sequence[int]]:
         """Where the jobs of a block's first step go. It is called outside the lock."""
         return {self.queue: slots}
 
-    def run(self, job: "Job", worker: "Worker") -> "Outcome":
+    def run(self, job: Job, worker: "Worker") -> Outcome:
         """Do `job` on the calling thread. An exception fails the job's first slot."""
         raise NotImplementedError
 
-    def run_async(self, job: "Job", worker: "Worker") -> "Coroutine[Any, Any, Outcome]":
+    def run_async(self, job: Job, worker: "Worker") -> Coroutine[Any, Any, Outcome]:
         """Do `job` on the event loop."""
 
-        async def run() -> "Outcome":
+        async def run() -> Outcome:
             return self.run(job, worker)
 
         return run()
 
-    def light(self, block: "Block") -> bool:
+    def light(self, block: Block) -> bool:
         """Whether it costs less to run on the event loop than to pass `block` to a thread."""
         return False
 
@@ -90,7 +90,7 @@ class Worker(ABC):
     def stopping(self) -> bool:
         """Whether the pass has stopped, so that a long job should end early."""
 
-    def collates(self, block: "Block") -> bool:
+    def collates(self, block: Block) -> bool:
         """Whether it should go straight on to collate a block whose last sample it finished."""
         return True
 
@@ -133,7 +133,7 @@ class Item(NamedTuple):
 class Notice(NamedTuple):
     """Failures, on their way to the consumer in the samples' order."""
 
-    faults: Sequence["Fault"]
+    faults: Sequence[Fault]
     trail: Any
 
 
@@ -143,7 +143,8 @@ class Restored(NamedTuple):
     trail: Any
 
 
-Entry = Item | Notice | Restored | Signal
+Entry = Item | Notice | Restored | Signal | Block
+"""A `Block` among these is a whole batch, which passes the batcher by."""
 
 
 class Source(Protocol):
@@ -156,13 +157,13 @@ class Source(Protocol):
     def round_size(self) -> int | None:
         """The samples in one round of the data, once that is known."""
 
-    def blocks(self) -> Iterator["Block | Signal"]:
+    def blocks(self) -> Iterator[Block | Signal]:
         """Plan what to read next."""
 
-    def taken(self, block: "Block") -> SourceProgress:
+    def taken(self, block: Block) -> SourceProgress:
         """Count `block` as passed on, and return the progress that this makes."""
 
-    def entries(self, block: "Block") -> Iterator[tuple[int, Item | Notice | Restored]]:
+    def entries(self, block: Block) -> Iterator[tuple[int, Item | Notice | Restored]]:
         """Like `taken`, for later stages: each slot with its sample, still without a value."""
 
 
@@ -171,13 +172,18 @@ class Window(ABC):
 
     size = 0.0
     """The bytes held, for a window that must fit in `max_buffer_bytes`."""
+    if_too_large = "Make the window smaller, put it before the stage that makes samples large"
+    metered = True
+    """It has a row of its own in `stats()`."""
+    keeps_order = False
+    """It gives out what it holds before an error is raised, so that the error keeps its place."""
 
     @abstractmethod
     def put(self, item: Item) -> None:
         """Take in the next sample. An exception fails that sample alone."""
 
     @abstractmethod
-    def take(self, flush: bool) -> Item | None:
+    def take(self, flush: bool) -> Item | Fault | None:
         """The next output, if one is due. With `flush`, no more input is waited for."""
 
     @abstractmethod

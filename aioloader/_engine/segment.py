@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aioloader._engine.protocols import Entry, Item, Notice, Restored, Signal
 from aioloader._engine.scheduler import Scheduler
@@ -121,21 +121,21 @@ def blocks_of(
             waits, ended = entry is Signal.WAIT, entry is Signal.END
         if entries:
             number += 1
-            yield block_of(number, route, items, entries)
+            yield block_of(number, route, items, entries=entries)
         if waits:
             yield Signal.WAIT
 
 
-def block_of(number: int, route: Route, items: list[Item], mark: object) -> Block:
+def block_of(number: int, route: Route, items: list[Item], **details: Any) -> Block:
     """Move `items` into a block, so that nothing else keeps their values."""
     block = Block(
         number,
         route,
         [item.origin.index for item in items],
         [item.position for item in items],
-        mark,
         values=[item.value for item in items],
         size=sum([item.size for item in items]),
+        **details,
     )
     items.clear()
     return block

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from aioloader._engine.protocols import Step, Worker
+    from aioloader._engine.protocols import Entry, Step, Worker
     from aioloader._engine.queue import StageQueue
 
 
@@ -52,6 +52,7 @@ class Read(NamedTuple):
     indices: list[int]
     positions: Sequence[int]
     mark: Any
+    """Becomes the block's `mark`."""
 
 
 class Block:
@@ -65,14 +66,28 @@ class Block:
         positions: Sequence[int],
         mark: Any = None,
         *,
+        request: Any = None,
+        entries: Sequence[tuple[int, "Entry"]] = (),
+        keys: Sequence[Any] | None = None,
         reader: int | None = None,
         only: Sequence[int] | None = None,
         neighbours: Sequence[Any] = (),
         values: list[Any] | None = None,
         size: float = 0.0,
     ) -> None:
-        """`mark` is its maker's. `reader` must do its first step. Slots not in `only` are idle."""
-        self.number, self.mark, self.reader, self.neighbours = number, mark, reader, neighbours
+        """`reader` must do its first step. Slots not in `only` are idle."""
+        self.number, self.reader, self.neighbours = number, reader, neighbours
+        self.mark = mark
+        """What the pass needs to resume after this block: the source's own record of where it
+        stands, or the trail of a batcher's block. A stream's block has none until it is read."""
+        self.request = request
+        """What a stream's or sharded dataset's reader is asked to put in this block."""
+        self.entries = entries
+        """In a segment between two ordered stages, what came from the earlier one, by slot."""
+        self.keys = keys
+        """In a batcher's block, the samples' keys."""
+        self.substitutes: dict[int, Any] = {}
+        """By position, the index that is read in place of one that failed."""
         self.segment, self.steps, self.collate, self.repeatable, self.fallback = route
         self.faults: dict[int, list[Fault]] = {}
         self.gone: set[int] = set()
@@ -180,6 +195,7 @@ class Block:
             self.values[slot] = None
 
     def substitute(self, slot: int, index: Any) -> None:
+        self.substitutes[self.positions[slot]] = index
         self.indices = [*self.indices[:slot], index, *self.indices[slot + 1 :]]
 
     def record(self, slot: int, fault: Fault) -> None:

@@ -9,7 +9,6 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from aioloader._batching import collate
-from aioloader._batching.by_budget import BudgetBatcher
 from aioloader._batching.by_count import CountBatcher
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.ordered import Resumed, WindowRunner, batches_of
@@ -33,6 +32,7 @@ from aioloader._sources.shards.background import Background
 from aioloader._sources.shards.sharded import PartFetchStep, ShardSource, ShardStep
 from aioloader._sources.shards.whole_batches import WholeBatches
 from aioloader._sources.stream import ReadStep, StreamSource
+from aioloader._stages.batched import GroupStep, with_group_windows
 from aioloader._stages.chain import Function, Ordered
 from aioloader._stages.flat_map import FlatMapStep, Flattener
 from aioloader._stages.map import AsyncMapStep, MapStep, RemoteMapStep
@@ -76,6 +76,8 @@ class Assembly:
             and not (spec.shape.sharded and spec.shape.awaited)
         )
         self.lookaheads: list[Lookahead] = []
+        self._planned: list[int] = []
+        """For each segment with steps, how many samples make a block."""
         self._routes: list[Route] = []
         self._streams: list[StreamReader] = []
         self._background = Background(resources.holder) if spec.shape.sharded else None
@@ -100,7 +102,10 @@ class Assembly:
             queue = self._queues.for_collate(beside=steps[-1].queue if shares else None)
             # A thread collates the batch whose last sample it finishes, and a task seldom does.
             queues += [queue] if not shares and queues[-1].venue is Venue.LOOP else []
-        self.lookaheads.append(self._lookahead(queues, first=not number))
+        # Each sample of a function with batch= is a whole list, so one makes a block.
+        takes_lists = any(function.settings.batch for function in functions)
+        self._planned.append(1 if takes_lists else spec.sampling.block)
+        self.lookaheads.append(self._lookahead(queues, self._planned[-1], first=not number))
         if not self._regroups:
             collating = self._make_collating(queue)
         route = Route(number, tuple(steps), collating)
@@ -113,7 +118,7 @@ class Assembly:
 
     def _add_collating_segment(self) -> None:
         queue = self._queues.for_collate()
-        self.lookaheads.append(self._lookahead([queue], first=False))
+        self.lookaheads.append(self._lookahead([queue], self._spec.sampling.block, first=False))
         self._routes.append(Route(len(self._routes), (), self._make_collating(queue)))
 
     def _make_collating(self, queue: StageQueue) -> collate.CollateStep:
@@ -177,9 +182,12 @@ class Assembly:
         if first.yields:
             most_bytes = self._most_bytes / 2
             return FlatMapStep(first, queue, self._key, routed, most_bytes)
+        step: Step
         if first.executor != "thread":
-            return RemoteMapStep(first, queue, self._key, self._remote(first))
-        return (AsyncMapStep if first.awaits else MapStep)(group, queue, self._key, routed)
+            step = RemoteMapStep(first, queue, self._key, self._remote(first))
+        else:
+            step = (AsyncMapStep if first.awaits else MapStep)(group, queue, self._key, routed)
+        return GroupStep(step, self._spec.options) if first.settings.batch else step
 
     def _remote(self, function: Function) -> Remote:
         options = self._spec.options
@@ -190,7 +198,7 @@ class Assembly:
         pool = self._resources.interpreters(options.num_workers or self._queues.cores)
         return OnInterpreters(pool, function.settings.fn, options.isolate_rng)
 
-    def _lookahead(self, queues: list[StageQueue], first: bool) -> Lookahead:
+    def _lookahead(self, queues: list[StageQueue], block: int, first: bool) -> Lookahead:
         spec, options = self._spec, self._spec.options
         workers, factor = options.num_workers, options.prefetch_factor
         if workers and spec.shape.sync and all(q.venue is not Venue.LOOP for q in queues):
@@ -200,7 +208,7 @@ class Assembly:
         in_order = options.in_order or not first
         return Lookahead(
             queues,
-            spec.sampling.block,
+            block,
             self._most_bytes,
             blocks=1 if self.on_demand else factor * workers if factor and workers else None,
             factor=factor,
@@ -209,17 +217,13 @@ class Assembly:
         )
 
     def pipeline(self, scheduler: Scheduler, work_inline: Callable[[], bool] | None) -> Pipeline:
-        spec, options = self._spec, self._spec.options
+        spec = self._spec
         if not self._regroups:
             source = self._source(set())
             last = Segment(scheduler, 0, source.blocks(), spec.sampling.order == "batch_sampler")
             return Pipeline(source, last, None, work_inline, self.on_demand)
 
-        batcher: Window = CountBatcher(
-            spec.sampling.batch_size or 1, spec.sampling.drop_last, options.max_wait
-        )
-        if options.budget is not None:
-            batcher = BudgetBatcher(options.budget, options.max_wait)
+        batcher = spec.batcher()
         windows = self._windows() | {"batch": batcher}
         resumed, wanted = self._resumed(windows)
         source = self._source(wanted)
@@ -252,15 +256,13 @@ class Assembly:
             else:
                 entries = samples_of(slots)
         route = next(routes)
-        batches = batches_of(entries, route)
-        batches = cutter.merged(batches) if cutter else batches
-        last = Segment(scheduler, route.segment, batches, sizes_vary=True)
+        last = Segment(scheduler, route.segment, batches_of(entries, route), sizes_vary=True)
         on_close = self._background.stop if self._background else None
         return Pipeline(source, last, batcher, work_inline, self.on_demand, on_close)
 
     def _block_size(self, segment: int) -> Callable[[], int]:
         """Blocks that are not batches grow while samples prove quick and small."""
-        options, planned = self._spec.options, self._spec.sampling.block
+        options, planned = self._spec.options, self._planned[segment]
         lookahead = self.lookaheads[segment]
         if self.on_demand or options.prefetch_factor or options.rate or options.guarded:
             return lambda: planned
@@ -268,17 +270,17 @@ class Assembly:
         return lambda: max(planned, lookahead.roomy_block() // unit * unit)
 
     def _windows(self) -> dict[str, Window]:
-        ordered = [part for part in self._parts if isinstance(part, Ordered)]
-        rank = self._spec.sampling.rank
-        return {
-            name: stage.open(derive(self._key, "window", number, rank))
-            for number, (name, stage) in enumerate(ordered)
-        }
+        """Only the user's own ordered stages count towards a seed, so batch= changes no order."""
+        ordered = [stage.name for stage in self._spec.stages if isinstance(stage, Ordered)]
+        key, rank = self._key, self._spec.sampling.rank
+        seeds = {name: derive(key, "window", number, rank) for number, name in enumerate(ordered)}
+        parts = (part for part in self._parts if isinstance(part, Ordered))
+        return {name: stage.open(seeds.get(name, 0)) for name, stage in parts}
 
     def _resumed(self, windows: dict[str, Window]) -> tuple[dict[str, Resumed], set[Any]]:
         """Work back from the batcher to what each stage, and then the source, must give again."""
         held, wanted = self._opening.cursor.progress.held, set[Any]()
-        names = [s.name for s in self._spec.stages if isinstance(s, Ordered) or s.yields]
+        names = [stage.name for stage in self._spec.holding]
         resumed = {}
         pairs = zip([*names, "batch"], held.snapshots, strict=True) if held else ()
         for name, saved in reversed(list(pairs)):
@@ -318,7 +320,7 @@ class Assembly:
 def _cut(spec: Spec) -> list[list[Function] | Ordered]:
     """The functions of each segment, and the ordered stages between. The first may have none."""
     parts: list[list[Function] | Ordered] = [[]]
-    for stage in spec.stages:
+    for stage in with_group_windows(spec.stages):
         last = parts[-1]
         if isinstance(stage, Ordered):
             parts.append(stage)
@@ -345,4 +347,4 @@ def _groups(functions: list[Function]) -> list[list[Function]]:
 
 
 def _entries_of(block: Block) -> Iterator[tuple[int, Entry]]:
-    yield from block.mark
+    yield from block.entries

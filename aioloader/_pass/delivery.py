@@ -270,7 +270,7 @@ class Pass:
             leaks, self._leaks = self._leaks, None
             self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (meters.batches > 2)
             self._latest.note_leak(leaks.report())
-        source, held, errors, steps, serial = batch.progress
+        source, held, errors, steps, serial, contents = batch.progress
         errors += complaints.count(batch.skipped) if batch.skipped else 0
         error = described(batch.error) if batch.error else self._account(run, batch, errors)
         value, placement = batch.value, run.collating.placement
@@ -281,7 +281,8 @@ class Pass:
                 error = annotated(failure, f"while moving batch {steps} to its device")
         # A stage's error takes one sample with it, and any other a whole batch.
         is_step = not batch.empty or (error is not None and not self.spec.sampling.layout)
-        progress = Progress(source, held, errors, steps + is_step, serial + 1)
+        contents = self._progress.contents if batch.empty or error is not None else contents
+        progress = Progress(source, held, errors, steps + is_step, serial + 1, contents)
         if error is not None:
             self._failed = progress
             return error

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from aioloader._batching import collate
-from aioloader._batching.by_budget import Budget
+from aioloader._batching.by_budget import Budget, BudgetBatcher
+from aioloader._batching.by_count import CountBatcher
+from aioloader._batching.by_group import GroupedBudgetBatcher, GroupedCountBatcher
 from aioloader._composites import awaitable
+from aioloader._engine.protocols import Window
 from aioloader._options import Options
 from aioloader._plan.epochs import Subject
 from aioloader._plan.sampling import Sampling
 from aioloader._shape import Shape, indexed_parts, shape_of
 from aioloader._stages import chain
+from aioloader._stages.batched import with_group_windows
 from aioloader._stages.chain import Chain, Function, Ordered
 
 
@@ -47,6 +51,32 @@ class Spec:
         return chain.functions_in(self.stages)
 
     @property
+    def holding(self) -> list[Function | Ordered]:
+        """The stages before the batcher that have a snapshot in a checkpoint."""
+        return _holding(self.stages)
+
+    @property
+    def regrouper(self) -> str:
+        """What a message may blame for holding samples back, if anything does."""
+        return self.uncounted or ("Stage(batch=)" if self.takes_lists else "Shuffle")
+
+    @property
+    def takes_lists(self) -> bool:
+        return any(function.settings.batch for function in self.functions)
+
+    def batcher(self) -> Window:
+        """An empty window that makes the batches, for a pass whose stages hold samples back."""
+        options, count, drop_last = self.options, self.sampling.batch_size, self.sampling.drop_last
+        budget, group_by, max_wait = options.budget, options.group_by, options.max_wait
+        if group_by is not None and budget is not None:
+            return GroupedBudgetBatcher(group_by, budget, max_wait)
+        if group_by is not None:
+            return GroupedCountBatcher(group_by, count or 1, drop_last, max_wait)
+        if budget is not None:
+            return BudgetBatcher(budget, max_wait)
+        return CountBatcher(count or 1, drop_last, max_wait)
+
+    @property
     def uncounted(self) -> str | None:
         """What keeps the number of batches from being known beforehand, if anything."""
         if self.shape.sharded:
@@ -54,7 +84,8 @@ class Spec:
         for stage in self.stages:
             if stage.yields if isinstance(stage, Function) else not stage.stage.keeps_count:
                 return f"the {stage.name} stage"
-        return "budget=" if self.options.budget else "max_wait=" if self.options.max_wait else None
+        names = ("budget", "max_wait", "group_by")
+        return next((f"{name}=" for name in names if getattr(self.options, name) is not None), None)
 
     @property
     def idle_concurrency(self) -> bool:
@@ -64,14 +95,18 @@ class Spec:
         return self.options.concurrency is not None and not used
 
 
+def _holding(stages: Chain) -> list[Function | Ordered]:
+    return [s for s in with_group_windows(stages) if isinstance(s, Ordered) or s.yields]
+
+
 def _layout(stages: Chain, options: Options, shape: Shape) -> tuple[str, ...]:
-    holding = [s for s in stages if isinstance(s, Ordered) or s.yields]
-    layout = [repr(s.stage) if isinstance(s, Ordered) else "generator" for s in holding]
+    layout = [repr(s.stage) if isinstance(s, Ordered) else "generator" for s in _holding(stages)]
+    grouped = "" if options.group_by is None else " by group"
     if (budget := options.budget) is not None:
-        return *layout, f"Budget({budget.limit}, window={budget.window})"
+        return *layout, f"Budget({budget.limit}, window={budget.window}){grouped}"
     # A stream's rounds end anywhere, and batches are filled across those ends.
     regroups = layout or options.max_wait or shape.sharded or (shape.stream and options.steps)
-    return (*layout, "batches") if regroups else ()
+    return (*layout, f"batches{grouped}") if regroups or grouped else ()
 
 
 def _check_sharded(spec: Spec) -> None:
@@ -105,7 +140,7 @@ def _check_faults(spec: Spec) -> None:
                 "handle the fault inside the stream, or move the step that fails to transform=, "
                 "where Stage(fn, retries=) and on_error='drop' cover it"
             )
-        if options.on_error == "drop" and not (spec.stages or options.budget):
+        if options.on_error == "drop" and not (spec.stages or options.budget or options.group_by):
             raise ValueError(
                 "with an iterable dataset, on_error='drop' covers transform= only, since a stream "
                 "that has raised cannot go on; move the step that fails to transform="
@@ -121,12 +156,12 @@ def _check_faults(spec: Spec) -> None:
             "use timeout= to learn of a stuck read"
         )
     if options.on_error == "replace" and not (spec.uncounted or options.steps):
-        kinds = [type(stage) for stage in spec.stages]
+        kinds = [type(stage) for stage in with_group_windows(spec.stages)]
         if Ordered in kinds and Function in kinds[kinds.index(Ordered) :]:
             raise ValueError(
                 "on_error='replace' cannot fetch a substitute for a sample that fails after "
-                "Shuffle; put Shuffle last, give steps=, or use on_error='drop', which also keeps "
-                "batches full there"
+                "Shuffle or in Stage(batch=); put Shuffle last, give steps=, or use "
+                "on_error='drop', which also keeps batches full there"
             )
 
 
@@ -156,7 +191,7 @@ def _check_batching(spec: Spec) -> None:
     options, sampling = spec.options, spec.sampling
     if sampling.layout and sampling.order == "batch_sampler":
         raise ValueError(
-            f"a batch_sampler decides each batch's samples, which {spec.uncounted or 'Shuffle'} "
+            f"a batch_sampler decides each batch's samples, which {spec.regrouper} "
             "would undo; pass its order as sampler=, with batch_size= or budget="
         )
     if options.budget and sampling.batch_size != 1:
@@ -164,8 +199,15 @@ def _check_batching(spec: Spec) -> None:
     if sampling.drop_last and (options.budget or options.max_wait):
         name = "budget=" if options.budget else "max_wait="
         raise ValueError(f"with {name}, any batch may be short, so drop_last cannot apply; drop it")
+    if options.group_by is not None and not spec.batching:
+        raise ValueError("group_by= says which samples share a batch; give a batch_size or budget=")
     if options.max_wait is None:
         return
+    if spec.takes_lists:
+        raise ValueError(
+            "Stage(batch=) waits for a whole group however long that takes, so max_wait= could not "
+            "hold; leave out batch=, or do that work in collate_fn"
+        )
     if not spec.shape.stream:
         raise ValueError(
             "max_wait= is for a live stream. For a map-style dataset with slow samples, use "

@@ -95,6 +95,8 @@ class Progress(NamedTuple):
     steps: int = 0
     serial: int = 0
     """Orders the progress that threads which share an iterator report."""
+    contents: Any = None
+    """What the latest batch was made from, as `_plan.origins` reads it. It is never stored."""
 
 
 @dataclass

@@ -45,6 +45,8 @@ class Epochs:
         """Loaded from a state, for the next pass to go on from."""
         self.current: Cursor | None = None
         """The latest pass, until its consumer has seen the end."""
+        self.latest: Cursor | None = None
+        """The latest pass, even after its end."""
         self.dataset_epoch: int | None = None
         self.carried: tuple[Any, ...] = ()
         """The states that persistent workers' copies had when the last pass ended."""
@@ -172,6 +174,7 @@ class Epochs:
     def commit(self, cursor: Cursor, iterated_dataset: bool) -> None:
         self.deferred &= not iterated_dataset
         self.next, self.told, self.resume, self.current = cursor.epoch + 1, None, None, cursor
+        self.latest = cursor
         self._apart, self.carried, self.begun = True, (), True  # apart, unless it is finished
 
     def finish(self, cursor: Cursor, handed_back: bool, carried: tuple[Any, ...]) -> None:
@@ -274,12 +277,14 @@ class Epochs:
         self.next = self._loaded_epoch = saved.epoch
         self.told = saved.epoch if stay and cursor is not None else self.told
         self.resume, self.current, self.carried, self.loaded = cursor, None, saved.carried, True
+        self.latest = None
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch, self.deferred = sampling.told_epoch or 0, self.deferred or deferred
 
     def with_cursors(self, convert: Callable[[Any], Any]) -> "Epochs":
         """A copy with each cursor converted, to or from the form that a pickled loader holds."""
         twin = copy.copy(self)
+        twin.latest = None
         twin.resume = self.resume and convert(self.resume)
         twin.current = self.current and convert(self.current)
         return twin

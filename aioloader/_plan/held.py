@@ -6,7 +6,8 @@ is `(earlier trail, snapshot)`, and ends in a `Start`. A snapshot is nested tupl
 numbers, or a function that gives them.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aioloader._plan.cursor import Progress, Snapshot, SourceProgress
@@ -23,6 +24,8 @@ class Fetched(NamedTuple):
     reader: int | None = None
     snapshot: Snapshot | None = None
     """Where a stream must start to give these again."""
+    substitutes: Mapping[int, Any] = {}
+    """By position, the index that was read in place of one that failed."""
 
 
 class Origin(int):
@@ -35,6 +38,16 @@ class Origin(int):
         self = int.__new__(cls, fetched.positions[slot])
         self.fetched, self.index = fetched, fetched.indices[slot]
         return self
+
+
+class Group(tuple[Any, ...]):
+    """The keys of samples that a function took as one list. `(group, place)` names a result.
+
+    All the results share it, so a checkpoint stores it once.
+    """
+
+    members: Sequence[tuple[int, int, Origin]] = ()
+    """During a pass, each sample's place in the group, its position and its origin."""
 
 
 class Start(NamedTuple):
@@ -55,6 +68,17 @@ class Held(NamedTuple):
     """The indices behind the positions of a map-style dataset."""
 
 
+def numbers_in(keys: Any) -> Iterator[int]:
+    """All the numbers in nested keys. Of a group, only those of the member that a key names."""
+    if not isinstance(keys, tuple | list):
+        yield keys
+    elif keys and type(keys[0]) is Group:
+        yield from numbers_in(keys[0][keys[1]])
+    else:
+        for key in keys:
+            yield from numbers_in(key)
+
+
 def start_of(trail: Any) -> Start:
     while not isinstance(trail, Start):
         trail = trail[0]
@@ -68,10 +92,21 @@ def settled(progress: Progress) -> Progress:
         return progress
     origins: list[Origin] = []
 
+    groups: dict[int, Group] = {}
+
     def plain(value: Any) -> Any:
-        if isinstance(value, Origin):
+        if type(value) is Group:
+            if id(value) not in groups:
+                groups[id(value)] = Group(plain(tuple(value)))
+            return groups[id(value)]
+        if type(value) is Origin:
             origins.append(value)
-        return tuple(map(plain, value)) if isinstance(value, tuple | list) else int(value)
+        if not isinstance(value, tuple | list):
+            return int(value)
+        if operator.countOf(map(type, value), Origin) < len(value):
+            return tuple(map(plain, value))
+        origins.extend(value)
+        return tuple(map(int, value))
 
     snapshots = []
     while not isinstance(trail, Start):
@@ -79,11 +114,11 @@ def settled(progress: Progress) -> Progress:
         snapshots.append(plain(snapshot() if callable(snapshot) else snapshot))
     pending = plain(trail.origins[trail.taken :])
     source = trail.source
-    held = Held(tuple(reversed(snapshots)), pending, () if source.streams else _lots(origins))
+    held = Held(tuple(reversed(snapshots)), pending, () if source.streams else _fetches(origins))
     return progress._replace(source=_wound_back(source, origins), held=held)
 
 
-def _lots(origins: list[Origin]) -> tuple[Fetched, ...]:
+def _fetches(origins: list[Origin]) -> tuple[Fetched, ...]:
     loose = {int(origin): origin.index for origin in sorted(origins) if not origin.fetched.whole}
     whole = {
         origin.fetched.positions[0]: origin.fetched for origin in origins if origin.fetched.whole

@@ -16,7 +16,7 @@ from aioloader._plan.sampling import Sampling
 
 @dataclass(slots=True)
 class FetchMark:
-    """A block's mark."""
+    """A block's mark: which part of the pass it covers, and the dataset's state around it."""
 
     indices: Sequence[Any]
     """Before any substitute."""
@@ -162,7 +162,12 @@ class MapSource:
         self._rereading -= again
         if plan.drew:
             self._size = None
-        fetched = Fetched(block.positions, plan.indices, whole=self._needs_neighbours or plan.drew)
+        fetched = Fetched(
+            block.positions,
+            plan.indices,
+            whole=self._needs_neighbours or plan.drew,
+            substitutes=block.substitutes,
+        )
         origins = [Origin(fetched, slot) for slot in block.slots]
         if again and not plan.wanted:
             yield -1, Restored(Start(progress, origins, 0))

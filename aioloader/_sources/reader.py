@@ -56,7 +56,7 @@ class ReaderSettings(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A block's mark until it is read."""
+    """What a block asks of its reader."""
 
     round: int
     again: Collection[int] | None = None

@@ -30,7 +30,7 @@ class ReadStep(Step):
         return run_to_end(self.run_async, job, worker)
 
     async def run_async(self, job: Job, worker: Worker) -> Outcome:
-        return await self._readers[job.block.reader or 0].read(worker, job.block.mark)
+        return await self._readers[job.block.reader or 0].read(worker, job.block.request)
 
 
 class StreamSource:
@@ -92,7 +92,7 @@ class StreamSource:
 
     def _block(self, reader: int, request: Request) -> Block:
         self._planned[reader] += 1
-        return Block(next(self._numbers), self._route, [], (), request, reader=reader)
+        return Block(next(self._numbers), self._route, [], (), request=request, reader=reader)
 
     def _read_again(self, held: Held) -> Iterator[Block | Signal]:
         """First what later stages held, and then the rest of the block that they were taking."""
@@ -120,7 +120,7 @@ class StreamSource:
             marks[reader] = mark
             self.progress = self.progress._replace(streams=tuple(marks))
             return self.progress
-        if isinstance(mark, ReaderMark):
+        if mark is not None:
             if not marks[reader].ended or mark.round > marks[reader].round:
                 marks[reader] = mark
             self._check_ranks(reader, mark)

@@ -26,6 +26,7 @@ class Stage:
         rate: Calls started a second, evenly paced, retries included.
         executor: Where a plain function runs, in place of the loader's `executor`.
         retries: Further attempts after an error that the loader's `catch` covers.
+        batch: Call `fn` with lists of up to this many samples. It returns as many results.
     """
 
     fn: Callable[[Any], Any]
@@ -35,6 +36,7 @@ class Stage:
     rate: float | None = None
     executor: Literal["thread", "interpreter"] | Executor | None = None
     retries: int = 0
+    batch: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -46,6 +48,12 @@ class Stage:
         check_int("a Stage's concurrency", self.concurrency, least=1, optional=True)
         check_positive("a Stage's rate", self.rate, "starts a second")
         check_int("a Stage's retries", self.retries, least=0)
+        check_int("a Stage's batch", self.batch, least=1, optional=True)
+        if self.batch is not None and _kind_of(self.fn)[1]:
+            raise ValueError(
+                f"with batch=, a function returns a list of results, and {_name_of(self.fn)} is a "
+                "generator; return a list, and filter or split the results in the next stage"
+            )
         if self.executor is not None:
             check_executor(self.executor)
         if self.executor not in (None, "thread") and any(_kind_of(self.fn)):

@@ -1,10 +1,12 @@
 """`Shards`: tar, Parquet, JSONL or any other files, read as they are."""
 
+import contextlib
 import importlib.util
 import inspect
 import os
 import re
 import string
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any
 
@@ -12,6 +14,7 @@ from obstore.store import ObjectStore
 
 from aioloader._plan.pieces import Address, Piece
 from aioloader._shape import Sharded
+from aioloader._sources.shards.background import Background
 from aioloader._sources.shards.parts import Part, Reading, Record, Setting
 from aioloader._sources.shards.sharded import iterate
 from aioloader.datasets._cache import Cache
@@ -20,6 +23,7 @@ from aioloader.datasets._downloads import Downloader
 from aioloader.datasets._files import LocalFile
 from aioloader.datasets._format import Custom, Format, Misread, Wanted
 from aioloader.datasets._jsonl import JsonLines, JsonObjects
+from aioloader.datasets._line_numbers import LineCounter, is_by_offset
 from aioloader.datasets._patterns import Catalog
 from aioloader.datasets._tar import Tar
 
@@ -28,6 +32,7 @@ _LONGEST_SUFFIX = len(".ndjson.zst")
 _SHUFFLED_LANES = 8
 """Stored checkpoints and seeded orders depend on it."""
 _FILES_AHEAD = 24
+_COUNTED_AHEAD = 4 << 20
 
 _Name = str | os.PathLike[str]
 
@@ -85,6 +90,26 @@ class Shards(Sharded):
 
     def open_part(self, setting: Setting) -> Part:
         return _Files(self._catalog, self._cache, setting, self._format)
+
+    def record_numbers(self, addresses: Sequence[Address]) -> list[int]:
+        """The number of each record in its file, from 0. For plain JSONL, that reads the file."""
+        offsets = defaultdict[Piece, set[int]](set)
+        for address in filter(is_by_offset, addresses):
+            offsets[Piece(0, address.file, stamp=address.stamp)].add(address.start)
+
+        def counter(wanted: Wanted, key: str, setting: Setting) -> Format:
+            return LineCounter(wanted, offsets[wanted.piece])
+
+        lines: dict[tuple[int, int], int] = {}
+        setting = Setting(0, 0, False, False, _COUNTED_AHEAD, Background())
+        try:
+            files = _Files(self._catalog, self._cache, setting, counter)
+            for piece in offsets:
+                with contextlib.closing(files.open(piece, None)) as file:
+                    lines |= {(piece.file, start): line for line, start, _, _ in file.records()}
+        finally:
+            setting.background.stop()
+        return [lines[a.file, a.start] if is_by_offset(a) else a.number for a in addresses]
 
     def _format(self, wanted: Wanted, key: str, setting: Setting) -> Format:
         if self._read is not None:

@@ -18,6 +18,7 @@ from torch.utils.data.dataloader import _InfiniteConstantSampler
 from aioloader import AioLoader
 from aioloader._checkpoint import formats
 from aioloader._plan.checkpoint import Checkpoint
+from aioloader._plan.origins import Contents
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -77,6 +78,7 @@ class PreparedLoader(DataLoader[Any]):
         self.total_batch_size: int | None = None
         self._process = accelerator.process_index
         self._seen: dict[str, Any] | None = None
+        self._contents: Contents | None = None
         self._upcoming_epoch: int | None = None
         self._finished_epoch: int | None = None
         self._nothing_left = False
@@ -214,7 +216,7 @@ class PreparedLoader(DataLoader[Any]):
             self.gradient_state._remove_dataloader(self)
 
     def _mark(self) -> None:
-        saved = self.loader._checkpoint()
+        saved, self._contents = self.loader._checkpoint(), self.loader._contents()
         self._upcoming_epoch = saved.epoch + 1
         self._seen = {"loader": saved, "finished": None}
 
@@ -229,6 +231,10 @@ class PreparedLoader(DataLoader[Any]):
         if not self._nothing_left:
             self.loader.set_epoch(epoch)
             self._seen = self._upcoming_epoch = None
+
+    def origins(self) -> list[Any]:
+        """Return where the batch that the program received last came from."""
+        return self.loader._origins(self._contents)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the program has received so far."""

@@ -48,6 +48,16 @@ def total(block):
     return draw(int(block["input_ids"].sum() + block["position_ids"].sum()) % 9)
 
 
+def together(values):
+    """Each result depends on its whole group, and on the group's draws."""
+    return [draw(fails(value + 1) - 1) + int(sum(values)) % 2 / 8 for value in values]
+
+
+async def together_awaited(values):
+    await asyncio.sleep(0)
+    return together(values)
+
+
 STAGES = [
     [draw],
     [awaited],
@@ -99,6 +109,33 @@ def test_resuming_at_every_step(name, round):
     # What is read ahead of a pass that steps= cuts short moves a state that outlasts the pass.
     lasting = "steps" in settings and name in ("counts epochs", "stateful sampler")
     assert_resumes_at_every_step(*map(maker, counts), epochs=1 if lasting else 2)
+
+
+RECIPES = {
+    "lists": {"transform": [Stage(together, batch=3), Shuffle(3)]},
+    "lists that fail": {"transform": [many, Stage(together_awaited, batch=4)], "on_error": "drop"},
+    "lists of lists": {
+        "transform": [Stage(together, batch=2), Stage(together, batch=5), tokens, Pack(3), total],
+        "on_error": "drop",
+    },
+    "groups": {"group_by": lambda value: int(value) % 3},
+    "full groups": {"group_by": lambda value: int(value) % 2, "drop_last": True, "steps": 19},
+    "groups on a budget": {
+        "batch_size": 1,
+        "budget": Budget(9, lambda value: int(value) % 4 + 1, window=4),
+        "group_by": lambda value: int(value) % 2,
+    },
+}
+
+
+@pytest.mark.parametrize("name", ["shuffled", "getitems", "deferred state", "mix of shards"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipes_resume_at_every_step(recipe, name):
+    def maker(workers):
+        arguments = {"batch_size": 2, "num_workers": workers, "collate_fn": list, "seed": 3}
+        return lambda: AioLoader(**SOURCES[name](), **arguments | RECIPES[recipe])
+
+    assert_resumes_at_every_step(*map(maker, [None, 0, 1 if name in MANY_READERS else 3]))
 
 
 @pytest.mark.parametrize(

@@ -311,7 +311,7 @@ def changed(state, path, value):
     [
         (lambda s: [s], {}, "expected the dict"),
         (lambda s: {}, {}, "no version"),
-        (lambda s: changed(s, ["version"], 3), {}, "newer"),
+        (lambda s: changed(s, ["version"], 4), {}, "newer"),
         (lambda s: changed(s, ["cursor", "anchor"], 4), {}, "damaged: its checksum"),
         (lambda s: changed(s, ["epoch"], "0"), {}, "damaged"),
         (lambda s: changed(s, ["foreign"], None), {}, "damaged"),

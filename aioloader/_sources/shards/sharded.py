@@ -37,7 +37,7 @@ _MOST_BYTES_AHEAD = 128 << 20
 
 
 class Request(NamedTuple):
-    """A block's mark until it is read."""
+    """What a block asks of the reader."""
 
     size: int
     again: Sequence[int] | None = None
@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """A block's mark once it is read."""
+    """A block's mark: where the reader stood after it."""
 
     progress: ShardProgress
     ended: bool = False
@@ -111,7 +111,7 @@ class ShardStep(Step):
         self._unit, self._streak = unit, 0
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        began, request = perf_counter(), job.block.mark
+        began, request = perf_counter(), job.block.request
         try:
             reader = self._reader or self._open(worker, request)
             if request.again is None:
@@ -216,7 +216,7 @@ class ShardSource:
     def blocks(self) -> Iterator[Block | Signal]:
         for number in itertools.takewhile(lambda _: not self._ended, itertools.count()):
             again = self._again[number] if number < len(self._again) else None
-            yield Block(number, self._route, [], (), Request(self._size(), again), reader=0)
+            yield Block(number, self._route, [], (), request=Request(self._size(), again), reader=0)
 
     def taken(self, block: Block) -> SourceProgress:
         mark: Reached = block.mark

@@ -3,11 +3,12 @@
 To pass each sample through the batcher costs about as much as to decode a row of Parquet.
 """
 
+import itertools
 from collections.abc import Iterator
 from time import perf_counter
 
 from aioloader._batching.by_count import CountBatcher
-from aioloader._engine.protocols import Entry, Signal
+from aioloader._engine.protocols import Entry
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Block, Route
 from aioloader._plan.held import Fetched, Origin, Start
@@ -15,40 +16,25 @@ from aioloader._sources.shards.sharded import ShardSource
 
 
 class WholeBatches:
-    """Stands before and after the batcher, which still gets short blocks and those with faults."""
+    """Stands before the batcher, which still gets short blocks and those with faults."""
 
     def __init__(
         self, source: ShardSource, batcher: CountBatcher, route: Route, scheduler: Scheduler
     ) -> None:
         self._source, self._batcher = source, batcher
         self._route, self._scheduler = route, scheduler
-        self._cut: Block | None = None
-        self._pending = False
-        """Something has gone to the batcher since it last gave a block, such as a failure."""
+        self._numbers = itertools.count()
 
     def entries(self, block: Block) -> Iterator[tuple[int, Entry]]:
-        """In place of the source's. For each batch that is cut, a signal passes the batcher."""
-        if not self._can_cut(block):
-            for entry in self._source.entries(block):
-                self._pending = True
-                yield entry
-            return
-        for batch in self._batches_in(block):
-            self._cut = batch
-            yield -1, Signal.WAIT
-
-    def merged(self, batched: Iterator[Block | Signal]) -> Iterator[Block | Signal]:
-        """The batcher's blocks and those that were cut, in the order of their samples."""
-        for number, block in enumerate(batched):
-            block, self._cut = self._cut or block, None
-            if isinstance(block, Block):
-                block.number, self._pending = number, False
-            yield block
+        """In place of the source's entries: the batches that `block` is cut into, if it can be."""
+        if self._can_cut(block):
+            return ((-1, batch) for batch in self._batches_in(block))
+        return self._source.entries(block)
 
     def _can_cut(self, block: Block) -> bool:
         sound = not (block.faults or block.gone or block.error or block.mark.broken)
         whole = bool(block.indices) and not len(block.indices) % self._batcher.count
-        first = not (self._pending or self._batcher.snapshot() or self._source.restores(block))
+        first = not (self._batcher.snapshot() or self._source.restores(block))
         return sound and whole and first
 
     def _batches_in(self, block: Block) -> list[Block]:
@@ -58,7 +44,7 @@ class WholeBatches:
         values, block.values = block.values, []
         batches = [
             Block(
-                0,
+                next(self._numbers),
                 self._route,
                 block.indices[at : at + count],
                 block.positions[at : at + count],
