@@ -52,15 +52,19 @@ class Contents(ABC):
     def pass_over(self, offset: int) -> None:  # noqa: B027
         """Nothing before `offset` will be read."""
 
-    def stream(self, start: int = 0, end: int | None = None) -> io.BufferedReader:
+    def stream(self, start: int = 0, end: int | None = None, name: str = "") -> io.BufferedReader:
         """A file that stands at `start`. It reads nothing past `end`."""
         size = _BUFFER_BYTES if end is None else max(1, min(_BUFFER_BYTES, end - start))
-        return io.BufferedReader(Reader(self, start, end), size)
+        return io.BufferedReader(Reader(self, start, end, name), size)
 
 
 class Reader(io.RawIOBase):
-    def __init__(self, contents: Contents, start: int = 0, end: int | None = None) -> None:
-        self._contents, self._offset = contents, start
+    mode = "rb"
+
+    def __init__(
+        self, contents: Contents, start: int = 0, end: int | None = None, name: str = ""
+    ) -> None:
+        self._contents, self._offset, self.name = contents, start, name
         self._end = contents.size if end is None else end
 
     def readable(self) -> bool:

@@ -1,8 +1,6 @@
 """What the readers of all file formats have in common."""
 
-import gzip
 import io
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +8,9 @@ from typing import Any, NamedTuple
 from aioloader._plan.pieces import Address, Piece
 from aioloader._rng.contexts import RngContext
 from aioloader._sources.shards.parts import Record, numbered, selected
-from aioloader.datasets._contents import Contents
-from aioloader.datasets._downloads import Fetch, Plan
+from aioloader.datasets._compression import HEAD_BYTES, compression_of, decompressor, obstacle
+from aioloader.datasets._contents import Contents, Reader
+from aioloader.datasets._downloads import Fetch, Plan, Range
 
 LARGEST_RECORD = 256 << 20
 
@@ -19,7 +18,7 @@ _BUFFER_BYTES = 1 << 18
 
 
 class Misread(ValueError):
-    """The file is sound and the arguments do not fit it, so `on_error` does not skip it."""
+    """The file may be sound, but does not fit an argument or a limit, so it is never skipped."""
 
 
 class Wanted(NamedTuple):
@@ -47,8 +46,8 @@ class Format(ABC):
     def _corrupt(self, place: str, cause: object) -> ValueError:
         return ValueError(f"{self._name} is truncated or corrupt at {place}: {cause}")
 
-    def _too_large(self, place: str) -> ValueError:
-        return ValueError(
+    def _too_large(self, place: str) -> Misread:
+        return Misread(
             f"{self._name} has a record at {place} that is larger than the limit of "
             f"{LARGEST_RECORD >> 20} MiB. Split it, or read the file with read="
         )
@@ -60,19 +59,31 @@ class Sequential(Format):
     def __init__(self, wanted: Wanted, compression: str | None) -> None:
         super().__init__(wanted)
         self._compression = compression
+        """What the name says, until the first bytes have been read."""
 
     async def plan(self, size: int, fetch: Fetch) -> Plan:
         if self._compression:
             return Plan([[(0, size)]])
+        return Plan([[(0, HEAD_BYTES), *self._ranges(size)]])
+
+    def _ranges(self, size: int) -> list[Range]:
+        """The bytes that hold the wanted records, if the file is not compressed."""
         if self._only is None:
-            return Plan([[(self._piece.offset, size)]])
-        return Plan([[(address.start, address.end) for address in self._only]])
+            return [(self._piece.offset, size)]
+        return [(address.start, address.end) for address in self._only]
 
     @abstractmethod
     def _scan(self, file: Any, number: int, offset: int, end: int | None) -> Iterator[Record]:
         """From record `number`, where `file` stands, up to `end` or the file's own."""
 
     def records(self, contents: Contents) -> Iterator[Record]:
+        head = bytes(Reader(contents).read(HEAD_BYTES))
+        self._compression = compression_of(head, self._compression)
+        if cause := obstacle(head, self._compression):
+            raise Misread(f"{self._name} {cause}")
+        yield from self._records(contents)
+
+    def _records(self, contents: Contents) -> Iterator[Record]:
         piece, only = self._piece, self._only
         places: list[tuple[int, int, int | None]] = [(piece.number, piece.offset, None)]
         if only is not None:
@@ -91,21 +102,13 @@ class Sequential(Format):
     def _read(self, method: Any, size: int, at: int) -> Any:
         try:
             return method(size)
+        except MemoryError:
+            raise
         except Exception as error:
             raise self._corrupt(self._place(at), error) from None
 
     def _place(self, offset: int) -> str:
         return f"offset {offset}" + " of the decompressed data" * bool(self._compression)
-
-
-def decompressor(compression: str | None) -> Any:
-    if compression == "gz":
-        return gzip.open
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd.open
 
 
 class Custom(Format):
@@ -116,7 +119,7 @@ class Custom(Format):
         self._function, self._context = read, context
 
     def records(self, contents: Contents) -> Iterator[Record]:
-        file = contents.stream()
+        file = contents.stream(name=self._name)
         items = numbered(lambda: _samples_of(self._function(file)), self._context)
         try:
             yield from selected(items, self._piece, self._only)

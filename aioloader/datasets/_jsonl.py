@@ -2,16 +2,19 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from aioloader._sources.shards.parts import Broken, Record
 from aioloader.datasets._contents import Contents
-from aioloader.datasets._downloads import Fetch, Plan
+from aioloader.datasets._downloads import Range
 from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
 
 _LINE_END_BYTES = 1 << 16
 """What is downloaded past a rank's part of a file, for the rest of its last line."""
+_WIDE_TEXT = re.compile(rb"(?:\xff\xfe|\0*\xfe\xff)?\0{0,3}[{\[]\0{1,3}[\t-~]\0")
+"""The start of a JSON object or array in UTF-16 or UTF-32."""
 
 
 class JsonLines(Sequential):
@@ -22,15 +25,15 @@ class JsonLines(Sequential):
         span = self._piece.span(size)
         return range(max(span.start, self._piece.offset), span.stop)
 
-    async def plan(self, size: int, fetch: Fetch) -> Plan:
-        if self._compression or self._only is not None:
-            return await super().plan(size, fetch)
+    def _ranges(self, size: int) -> list[Range]:
+        if self._only is not None:
+            return super()._ranges(size)
         span = self._span(size)
-        return Plan([[(max(0, span.start - 1), span.stop + _LINE_END_BYTES)]] if span else [])
+        return [(max(0, span.start - 1), span.stop + _LINE_END_BYTES)] if span else []
 
-    def records(self, contents: Contents) -> Iterator[Record]:
+    def _records(self, contents: Contents) -> Iterator[Record]:
         if self._compression or self._only is not None:
-            yield from super().records(contents)
+            yield from super()._records(contents)
         elif span := self._span(contents.size):
             file, start = contents.stream(max(0, span.start - 1)), span.start
             if start:
@@ -46,12 +49,27 @@ class JsonLines(Sequential):
             line = line.removeprefix(codecs.BOM_UTF8)
             if number % modulus == residue and line and not line.isspace():
                 try:
-                    value = json.loads(line.decode())
+                    value = json.loads(line.decode("utf-8", "surrogatepass"))
                 except (ValueError, RecursionError) as error:
                     place = f"line {number + 1}" if counted else f"the line at offset {start}"
-                    value = Broken(self._corrupt(place, _why(error)))
+                    value = self._unparsed(line, place, error)
                 yield number if packed else start, start, offset, value
             number += 1
+
+    def _unparsed(self, line: bytes, place: str, error: Exception) -> Broken:
+        """A line that `json` refused. Raises if the whole file is saved in another way."""
+        if _WIDE_TEXT.match(line):
+            raise Misread(f"{self._name} is saved as UTF-16 or UTF-32. Save it as UTF-8")
+        if isinstance(error, UnicodeDecodeError):
+            why = f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8"
+        elif isinstance(error, json.JSONDecodeError):
+            if error.msg == "Extra data" and error.doc[error.pos - 1] == "\r":
+                raise Misread(f"{self._name} ends its lines with CR alone. Save it with LF or CRLF")
+            why = f"{error.msg} at column {error.pos + 1}. Each line must be one whole JSON value"
+        else:
+            limit = Misread(f"{place} of {self._name} is past a limit of Python's json: {error}")
+            return Broken(limit, skippable=False)
+        return Broken(self._corrupt(place, why))
 
     def _line(self, file: Any, offset: int) -> bytes:
         line: bytes = self._read(file.readline, LARGEST_RECORD + 1, offset)
@@ -71,11 +89,3 @@ class JsonObjects(JsonLines):
                     "taken for JSON Lines. Name it .jsonl, or read it with read="
                 )
             yield record
-
-
-def _why(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"{error.msg} at column {error.pos + 1}. Each line must be one whole JSON value"
-    if isinstance(error, UnicodeDecodeError):
-        return f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8"
-    return str(error)

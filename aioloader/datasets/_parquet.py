@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ from aioloader.datasets._parquet_ahead import Ahead
 
 _USUAL_FOOTER = 1 << 14
 _BATCH_BYTES, _MOST_BATCH_ROWS = 1 << 20, 1024
+_MOST_REPEATED_BYTES = 64 << 20
+"""What one batch may grow to if each of its rows repeats a dictionary's largest value."""
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+"""Bytes of a decoded value, where that is not 8 or set by the schema."""
 _BUFFER_BYTES = 1 << 18
 _WORTH_A_THREAD = 1 << 18
 _GROUPS_IN_MEMORY = 16
@@ -31,7 +36,9 @@ class _Group(NamedTuple):
     wanted: Sequence[int]
     ranges: list[Range]
     size: int
-    """Of the wanted columns, uncompressed."""
+    """Of the wanted columns once decoded, but with each repeated string counted once."""
+    repeated: int
+    """About the most bytes that such strings can add to one row."""
 
 
 class Parquet(Format):
@@ -54,7 +61,9 @@ class Parquet(Format):
         return Plan([group.ranges for group in self._groups(self._metadata)], exact=True)
 
     def _groups(self, metadata: Any) -> Iterator[_Group]:
-        wanted: Sequence[int] = self._piece.span(metadata.num_rows)
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        # Some writers leave the footer's own total at 0, and pyarrow does not use it.
+        wanted: Sequence[int] = self._piece.span(sum(group.num_rows for group in groups))
         if self._only is not None:
             wanted = [address.number for address in self._only]
         paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
@@ -63,20 +72,20 @@ class Parquet(Format):
             for number, path in enumerate(paths)
             if self._columns is None or any(_is_in(path, name) for name in self._columns)
         ]
-        rows = range(0)
-        for index in range(metadata.num_row_groups):
-            group = metadata.row_group(index)
+        rows, widths = range(0), [_width_of(metadata.schema.column(n)) for n in numbers]
+        for index, group in enumerate(groups):
             rows = range(rows.stop, rows.stop + group.num_rows)
             if some := _among(wanted, rows):
                 columns = [group.column(number) for number in numbers]
-                size = sum(column.total_uncompressed_size for column in columns)
-                yield _Group(index, rows, some, list(map(_range_of, columns)), size)
+                size = sum(map(_size_of, columns, widths))
+                repeated = sum(map(_repeated_bytes, columns))
+                yield _Group(index, rows, some, list(map(_range_of, columns)), size, repeated)
 
     def records(self, contents: Contents) -> Iterator[Record]:
         try:
             file = _opened(Reader(contents), self._metadata, _BUFFER_BYTES)
         except (pa.ArrowException, OSError) as error:
-            raise self._corrupt(f"offset {contents.size}, its end", error) from None
+            raise self._unreadable(f"offset {contents.size}, its end", error) from None
         self._check_columns(file)
         self._metadata, ahead = file.metadata, None
         groups = itertools.chain(self._groups(file.metadata), [None])
@@ -101,19 +110,47 @@ class Parquet(Format):
         return self._batches(_opened(source, self._metadata, 0), group)
 
     def _batches(self, file: Any, group: _Group) -> Iterator[Any]:
-        count = min(max(_BATCH_BYTES * len(group.rows) // (group.size or 1), 1), _MOST_BATCH_ROWS)
-        yield from file.iter_batches(count, [group.number], self._columns, use_threads=False)
+        """The footer does not tell how large repeated values are, so each batch sizes the next."""
+        most = min(
+            _BATCH_BYTES * len(group.rows) // (group.size or 1),
+            _MOST_REPEATED_BYTES // (group.repeated or 1),
+            _MOST_BATCH_ROWS,
+        )
+        for batch in file.iter_batches(1, [group.number], self._columns, use_threads=False):
+            fitting = _BATCH_BYTES * batch.num_rows // (batch.get_total_buffer_size() or 1)
+            file.reader.set_batch_size(max(1, min(most, fitting)))
+            yield batch
 
     def _check_columns(self, file: Any) -> None:
         """pyarrow would leave out a column that is not there."""
-        paths = [column.path for column in file.schema]
+        paths = file.reader.column_paths
+        known = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
         for name in self._columns or ():
-            if not any(_is_in(path, name) for path in paths):
+            if name not in known:
                 raise Misread(
                     f"{self._name} has no column {name!r}; it has {file.schema_arrow.names!r:.600}"
                 )
 
     def _rows(self, batches: Iterator[Any], group: _Group) -> Iterator[Iterator[Record]]:
+        for first, batch in self._numbered(batches, group):
+            some = _among(group.wanted, range(first, first + batch.num_rows))
+            if batch.get_total_buffer_size() > LARGEST_RECORD:
+                for number in some:
+                    if batch.slice(number - first, 1).nbytes > LARGEST_RECORD:
+                        raise self._too_large(f"row {number}")
+            try:
+                values = _values(batch, some, first)
+            except UnicodeDecodeError as error:
+                raise self._corrupt(f"row {first} or soon after", error) from None
+            except (pa.ArrowException, ValueError, OverflowError, KeyError) as error:
+                raise Misread(
+                    f"{self._name} has a value in row {first} or soon after that pyarrow cannot "
+                    f"give to Python: {error}. Leave its column out with columns=, or use read="
+                ) from None
+            yield zip(some, itertools.repeat(0), itertools.repeat(0), values)
+
+    def _numbered(self, batches: Iterator[Any], group: _Group) -> Iterator[tuple[int, Any]]:
+        """Each batch after the number of its first row, as far as the last wanted row."""
         if group.size > LARGEST_RECORD * len(group.rows):
             raise self._too_large(f"row {group.rows.start}")
         at = group.rows.start
@@ -121,15 +158,20 @@ class Parquet(Format):
             try:
                 if (batch := next(batches, None)) is None:
                     raise EOFError("it has fewer rows than its footer says")
-                some = _among(group.wanted, range(at, at + batch.num_rows))
-                values = _values(batch, some, at)
             except (pa.ArrowException, OSError, EOFError, ValueError) as error:
                 place = f"row {at}, in the row group at offset {min(group.ranges)[0]}"
-                raise self._corrupt(place, error) from None
-            if values is None:
-                raise self._too_large(f"row {at} or soon after")
+                raise self._unreadable(place, error) from None
+            yield at, batch
             at += batch.num_rows
-            yield zip(some, itertools.repeat(0), itertools.repeat(0), values)
+
+    def _unreadable(self, place: str, error: Exception) -> Exception:
+        """pyarrow raises `OSError` both for damage and for an encrypted file."""
+        if isinstance(error, MemoryError):
+            return error
+        unsupported = isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError)
+        if unsupported or "crypt" in str(error).lower():
+            return Misread(f"pyarrow cannot read {self._name} at {place}: {error}. Use read=")
+        return self._corrupt(place, error)
 
 
 def _opened(source: Any, metadata: Any, buffer_bytes: int) -> Any:
@@ -142,12 +184,7 @@ def _opened(source: Any, metadata: Any, buffer_bytes: int) -> Any:
     )
 
 
-def _values(batch: Any, numbers: Sequence[int], first: int) -> list[Any] | None:
-    """`None` if a row is too large."""
-    if batch.get_total_buffer_size() > LARGEST_RECORD and any(
-        batch.slice(number - first, 1).nbytes > LARGEST_RECORD for number in numbers
-    ):
-        return None
+def _values(batch: Any, numbers: Sequence[int], first: int) -> list[Any]:
     if isinstance(numbers, range):
         return list(batch.slice(numbers.start - first, len(numbers)).to_pylist()) if numbers else []
     return [batch.slice(number - first, 1).to_pylist()[0] for number in numbers]
@@ -165,3 +202,26 @@ def _range_of(column: Any) -> Range:
     offsets = (column.dictionary_page_offset, column.data_page_offset)
     start = min(filter(None, offsets), default=0)
     return start, start + column.total_compressed_size
+
+
+def _width_of(column: Any) -> int:
+    return int(max(column.length, 0) or _WIDTHS.get(column.physical_type, 8))
+
+
+def _size_of(column: Any, width: int) -> int:
+    """A run of equal numbers takes almost no room until it is decoded."""
+    return int(max(column.total_uncompressed_size, column.num_values * width))
+
+
+def _repeated_bytes(column: Any) -> int:
+    """About the size of a column chunk's dictionary of strings, or 0 if few of them repeat."""
+    if column.physical_type != "BYTE_ARRAY":
+        return 0
+    if "DELTA_BYTE_ARRAY" in column.encodings:
+        return int(min(column.total_uncompressed_size, _BATCH_BYTES))
+    start, end = _range_of(column)
+    count, dictionary = column.num_values, column.data_page_offset - start
+    # To tell that many values apart takes log2(count) bits each, so smaller pages hold repeats.
+    if not count or (end - start - dictionary) * 8 >= count * math.log2(count):
+        return 0
+    return int(dictionary * column.total_uncompressed_size // max(1, end - start))

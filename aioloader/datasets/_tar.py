@@ -1,5 +1,6 @@
 """WebDataset's tar files: neighbours whose names agree up to the first dot are a sample."""
 
+import math
 import re
 import tarfile
 from collections.abc import Iterator
@@ -7,10 +8,12 @@ from typing import Any
 
 from aioloader._sources.shards.parts import Broken, Record
 from aioloader.datasets._format import LARGEST_RECORD, Misread, Sequential
-from aioloader.datasets._tar_headers import Member, read_member
+from aioloader.datasets._tar_headers import LongHeader, Member, read_member
 
-_MOST_PADDING = 1 << 17
-"""More zeros than any writer adds. A download that broke off can leave them."""
+_END_MARK_BYTES = 1024
+_USUAL_PADDING = 1 << 17
+_ROUND_SIZES = 2**26 * 3 * 5**3
+"""A multiple of every record size that people choose with `tar -b`, such as 512 or 2,000 blocks."""
 _REMEMBERED_KEYS = 1 << 14
 _METADATA = re.compile("__[^/]*__($|/)")
 
@@ -48,9 +51,21 @@ class Tar(Sequential):
                 place = f"{member.name!r}, at {self._place(at)} of {self._name}"
                 broken = broken or Broken(ValueError(f"{place}, {problem}"))
                 continue
-            sample[named[1]] = data = self._read(file.read, member.size, at)
+            sample[named[1]] = self._data(file, member, at)
+
+    def _data(self, file: Any, member: Member, at: int) -> bytes:
+        if member.stored is None:
+            data: bytes = self._read(file.read, member.size, at)
             if len(data) < member.size:
                 raise self._corrupt(self._place(at), f"it ends within {member.name!r}")
+            return data
+        whole = bytearray(member.size)
+        for start, size in member.stored:
+            if not 0 <= start <= start + size <= member.size:
+                raise self._corrupt(self._place(at), f"{member.name!r} has a bad map of holes")
+            stretch = member._replace(size=size, stored=None)
+            whole[start : start + size] = self._data(file, stretch, at)
+        return bytes(whole)
 
     def _members(
         self, file: Any, offset: int, end: int | None
@@ -65,24 +80,34 @@ class Tar(Sequential):
                 break
             except tarfile.EmptyHeaderError:  # type: ignore[attr-defined]
                 raise self._corrupt(self._place(offset), "the archive has no end mark") from None
+            except LongHeader as error:
+                raise Misread(f"{self._name} has, at {self._place(offset)}, {error}") from None
+            except MemoryError:
+                raise
             except Exception as error:
-                hint = "; if it is compressed, its name must say so" * (not offset)
-                raise self._corrupt(self._place(offset), f"{error}{hint}") from None
-            if member.size > LARGEST_RECORD:
-                raise self._too_large(self._place(offset))
+                raise self._corrupt(self._place(offset), error) from None
             yield offset, member
             offset = member.end
         yield offset, None
 
     def _check_end(self, file: Any, offset: int) -> None:
-        rest = self._read(file.read, _MOST_PADDING + 1, offset)
-        if rest.count(0) < len(rest):
-            raise self._corrupt(
-                self._place(offset),
-                "data follows the end mark. To join archives, use tar --concatenate and not cat",
+        """`tarfile` stops at the first block of zeros, and would lose what follows in silence."""
+        size = offset + tarfile.BLOCKSIZE
+        while rest := self._read(file.read, _USUAL_PADDING, offset):
+            if rest.count(0) < len(rest):
+                raise Misread(
+                    f"in {self._name}, data follows the end mark at {self._place(offset)}. To join "
+                    "archives, use tar --concatenate and not cat; or else the file is damaged"
+                )
+            size += len(rest)
+        # Writers fill the last record with zeros, and so does a download that broke off.
+        most = max(_USUAL_PADDING, math.gcd(size, _ROUND_SIZES)) + _END_MARK_BYTES
+        if size - offset > most:
+            raise Misread(
+                f"{self._name} ends with {size - offset:,} zeros from {self._place(offset)}, past "
+                f"the limit of {most:,} for its size. If a download broke off, fetch it again; "
+                "otherwise make the archive with tar's default blocking factor"
             )
-        if len(rest) > _MOST_PADDING:
-            raise self._corrupt(self._place(offset), "there is a long run of zeros")
 
     def _has_no_sample(self, member: Member) -> Misread:
         return Misread(
@@ -119,8 +144,5 @@ def _has_no_extension(member: Member) -> bool:
 
 def _problem(member: Member, repeats: bool) -> str | None:
     if not member.is_file:
-        return (
-            "is a link or a sparse file. Make the archive with --dereference and "
-            "--hard-dereference, and without --sparse"
-        )
+        return "is a link or a device. Make the archive with --dereference and --hard-dereference"
     return "comes twice in its sample" if repeats else None

@@ -4,6 +4,7 @@ import io
 import re
 import tarfile
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -23,9 +24,15 @@ class Member(NamedTuple):
     is_folder: bool
     """Or another entry that only describes the archive."""
     is_file: bool
-    """It is no link, device or sparse file."""
+    """It is no link or device."""
     end: int
     """Where the next header begins."""
+    stored: Sequence[tuple[int, int]] | None = None
+    """For a sparse file, the offset and size of each stretch that the archive holds."""
+
+
+class LongHeader(tarfile.HeaderError):
+    """A header is past the limit on its length."""
 
 
 def read_member(file: Any, offset: int) -> Member:
@@ -61,8 +68,12 @@ class _Replay:
         return self._offset
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _LONGEST_HEADER:  # a damaged header may claim any size for a name
-            raise tarfile.HeaderError(f"a header claims {size:,} bytes")
+        if size < 0:
+            raise tarfile.HeaderError("a header has a negative size")
+        if size > _LONGEST_HEADER:
+            raise LongHeader(
+                f"a header that is longer than the limit of {_LONGEST_HEADER >> 20} MiB"
+            )
         kept = self._read.read(size)
         data: bytes = kept + self._file.read(size - len(kept))
         self._offset += len(data)
@@ -76,6 +87,6 @@ def _by_tarfile(file: _Replay) -> Member:
     member = tarfile.TarInfo.fromtarfile(archive)
     if member.size < 0:
         raise tarfile.HeaderError("a member has a negative size")
-    is_file = member.isreg() and not member.issparse()
     is_folder = member.isdir() or member.type in _GNU_FOLDER_AND_LABEL
-    return Member(member.name, member.size, is_folder, is_file, archive.offset)
+    stored: Any = member.sparse
+    return Member(member.name, member.size, is_folder, member.isreg(), archive.offset, stored)

@@ -13,7 +13,7 @@ import webdataset
 
 from aioloader import AioLoader
 from aioloader.datasets import Shards
-from aioloader.datasets._format import decompressor
+from aioloader.datasets._compression import _zstd
 from tests.support import flat
 
 SUFFIXES = ["tar", "tar.gz", "parquet", "jsonl", "jsonl.gz", "jsonl.zst"]
@@ -37,7 +37,7 @@ def write(path, numbers, size=20, group=4):
         schema = pa.schema({"n": pa.int64(), "text": pa.string()})
         pq.write_table(pa.Table.from_pylist(rows, schema), path, row_group_size=group)
     else:
-        opened = {".gz": gzip.open, ".zst": decompressor("zst")}.get(path.suffix, open)
+        opened = {".gz": gzip.open, ".zst": _zstd().open}.get(path.suffix, open)
         with opened(path, "wb") as file:
             file.write(b"".join(json.dumps(row).encode() + b"\n" for row in rows))
     return path
