@@ -84,9 +84,10 @@ class CollateStep(Step):
         block = job.block
         samples, position = block.take_samples(), block.positions[0] if block.positions else -1
         RNG_CONTEXT.set(RngContext(self._key, position, self._routed))
+        small = block.size < LARGE_BYTES
         if self._collator is not None:
-            return self.finish(self._collator(samples, block.scratch.get("rows")))
-        return self.finish(worker.state.collate(samples if self._batching else samples[0]))
+            return self.finish(self._collator(samples, block.scratch.get("rows")), small)
+        return self.finish(worker.state.collate(samples if self._batching else samples[0]), small)
 
     def gather(self, dataset: Any, block: Block, ints: bool) -> Outcome:
         """Fetch and collate in one. Raises unless the indices are `ints`, or turn out to be."""
@@ -107,8 +108,9 @@ class CollateStep(Step):
             context.made = None
             yield
 
-    def finish(self, batch: Any) -> Outcome:
-        size = size_of(batch)
+    def finish(self, batch: Any, small: bool = False) -> Outcome:
+        """`small` says that the batch's samples were measured, and none of them is large."""
+        size = size_of(batch, thorough=not small)
         return Outcome(self.placement.send(batch) if self._sends else batch, size)
 
     def light(self, block: Block) -> bool:

@@ -1,10 +1,16 @@
-"""Estimates the memory that samples hold, whatever their type."""
+"""Estimates the memory that samples keep alive, whatever their type.
+
+A view counts the whole tensor or array that it was cut from, unless something else, such as the
+dataset, refers to that.
+"""
 
 import io
-import itertools
 import sys
+import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from operator import countOf
+from sys import getrefcount
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,30 +20,60 @@ from torch import Tensor, strided
 
 from aioloader._util.tree import fields_of
 
-_FLAT = frozenset({bytes, int, float, str, bool, bytearray, type(None)})
-_SEQUENCES = (list, tuple)
+_NUMBERS = frozenset({int, float, bool})
+_NUMBER_BYTES = 28
+_STRINGS = frozenset({bytes, str, bytearray})
 _NOT_DATA = (type, ModuleType, FunctionType, torch.utils.data.Dataset)
-_EVERY_UP_TO = 32
+_FEW = 32
 _EVERY_FIELD_UP_TO = 1024
 _SAMPLED = 7
 _LARGE = 1 << 15
 """Measuring costs nothing beside making something of this size."""
+_LARGEST_WRAPPED = 64 << 20
+"""A larger array behind `torch.from_numpy` is taken to be the dataset's, such as a memory map."""
 _SECONDS_A_MEASUREMENT = 2e-4
 _DEEPEST = 12
 _MOST_OBJECTS = 4096
 
+_Seen = dict[int, int]
+"""How often the walk has met each object, by `id`."""
 
-def size_of(value: Any) -> float:
-    """Long runs of small things are judged by a few of them."""
+_wrapped: dict[int, tuple[int, Any]] = {}
+"""For the address of each array that a measured view wraps: the `id` of the first living tensor
+that wraps it, and a weak reference that removes the entry."""
+
+
+def size_of(value: Any, thorough: bool = True) -> float:
+    """Without `thorough`, a long list is judged by a few of its items while those are small."""
     try:
-        if type(value) in _SEQUENCES and len(value) <= _EVERY_UP_TO:  # the usual sample, quickly
-            total = 0.0
-            for part in value:
-                plain = type(part) is Tensor and part.layout is strided
-                total += part.nbytes if plain else _size(part, 1, set())
-            return total
-        return _size(value, 0, set())
-    except Exception:  # an estimate must not fail a sample
+        kind = type(value)
+        if kind is tuple or kind is list:
+            if len(value) > _FEW:
+                return _of_many(value, 1, {}, thorough)
+        elif kind is dict:
+            value = value.values()
+        else:
+            return _of_tensor(value) if kind is Tensor else _size(value, 0, {}, thorough)
+        # This is the usual sample, so a small tensor in it is measured without a call.
+        total = 0.0
+        seen: _Seen = {}
+        for part in value:
+            if type(part) is not Tensor:
+                total += _size(part, 1, seen, thorough)
+                continue
+            try:
+                own, base = part.nbytes, part._base
+            except RuntimeError:
+                own = _LARGE
+            if own >= _LARGE:
+                total += _of_tensor(part)
+            elif base is None or getrefcount(base) > _UNSHARED_REFERENCES:
+                total += own
+            else:
+                total += _share_of(base, own)
+            base = None
+        return total
+    except Exception:  # An estimate must not fail a sample.
         return sys.getsizeof(object())
 
 
@@ -54,68 +90,139 @@ def size_of_all(samples: Sequence[Any], seconds: float) -> float:
     return sum(sizes) * len(samples) / len(sizes)
 
 
-def _size(value: Any, depth: int, seen: set[int]) -> float:
-    kind = type(value)
-    if kind in _FLAT:
-        return sys.getsizeof(value)
-    if kind is Tensor and value.layout is strided:
-        return value.nbytes  # type: ignore[no-any-return]
-    if kind is np.ndarray and value.base is None and not value.dtype.hasobject:
-        return value.nbytes  # type: ignore[no-any-return]
-    if depth > _DEEPEST:
-        return sys.getsizeof(value)
-    if kind is dict:
-        return _of_parts(list(value.values()), _EVERY_FIELD_UP_TO, depth, seen)
-    if isinstance(value, _SEQUENCES):
-        return _of_parts(value, _EVERY_UP_TO, depth, seen)
-    if isinstance(value, Tensor):
-        return _of_tensor(value)
-    if isinstance(value, np.ndarray):
-        if value.dtype == object:
-            return _of_parts(value.ravel(), _EVERY_UP_TO, depth, seen)
-        # A slice keeps the whole array, which is the sample's own if nothing else refers to that.
-        alone = isinstance(value.base, np.ndarray) and sys.getrefcount(value.base) <= 2
-        return value.base.nbytes if alone else value.nbytes  # type: ignore[union-attr]
-    if isinstance(value, Mapping):
-        return _of_parts(list(value.values()), _EVERY_FIELD_UP_TO, depth, seen)
-    if isinstance(value, set | frozenset | deque):
-        some = list(itertools.islice(value, _EVERY_FIELD_UP_TO))
-        return _of_parts(some, _EVERY_UP_TO, depth, seen) * len(value) / (len(some) or 1)
-    return _of_object(value, depth, seen)
-
-
-def _of_tensor(tensor: torch.Tensor) -> float:
-    if tensor.layout is not torch.strided:
-        sparse = tensor._values() if tensor.is_sparse else tensor.values()
-        return sparse.numel() * (sparse.element_size() + 8)
-    return tensor.numel() * tensor.element_size()
-
-
-def _of_parts(parts: Any, every_up_to: int, depth: int, seen: set[int]) -> float:
-    count = len(parts)
-    if count > every_up_to:
-        sizes = [_size(part, depth + 1, seen) for part in parts[:: count // _SAMPLED | 1]]
-        sizes.append(_size(parts[-1], depth + 1, seen))
-        if max(sizes) <= _LARGE:
-            return (sum(sizes) / len(sizes) + 8) * count
-        seen = set()
+def _of_parts(parts: Collection[Any], depth: int, seen: _Seen, thorough: bool) -> float:
     total = 0.0
     for part in parts:
-        total += sys.getsizeof(part) if type(part) in _FLAT else _size(part, depth + 1, seen)
+        kind = type(part)
+        if kind is Tensor:
+            total += _of_tensor(part)
+        elif kind in _NUMBERS:
+            total += _NUMBER_BYTES
+        elif kind in _STRINGS:
+            total += part.__sizeof__()
+        elif part is not None:
+            total += _size(part, depth, seen, thorough)
     return total
 
 
-def _of_object(value: Any, depth: int, seen: set[int]) -> float:
+def _size(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
+    kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.nbytes if value.base is None else _of_array(value, seen)
+    if kind in _NUMBERS:
+        return _NUMBER_BYTES
+    if kind in _STRINGS:
+        return value.__sizeof__()  # type: ignore[no-any-return]
+    if depth > _DEEPEST:
+        return sys.getsizeof(value)
+    if kind is dict:
+        return _of_parts(value.values(), depth + 1, seen, thorough)
+    if isinstance(value, (list, tuple)):
+        measure = _of_parts if len(value) <= _FEW else _of_many
+        return measure(value, depth + 1, seen, thorough)
+    if isinstance(value, Tensor):
+        return _of_tensor(value)
+    if isinstance(value, np.ndarray):
+        if value.dtype != object:
+            return _of_array(value, seen)
+        return _size(value.ravel().tolist(), depth, seen, thorough)
+    if isinstance(value, Mapping):
+        return _of_parts(list(value.values()), depth + 1, seen, thorough)
+    if isinstance(value, set | frozenset | deque):
+        return _size(list(value), depth, seen, thorough)
+    return _of_object(value, depth, seen, thorough)
+
+
+def _of_many(parts: Sequence[Any], depth: int, seen: _Seen, thorough: bool) -> float:
+    """A list that looks like one of numbers, such as token ids, is not read further."""
+    count, kind = len(parts), type(parts[-1])
+    some = [*parts[: -1 : count // _SAMPLED | 1], parts[-1]]
+    if kind in _NUMBERS and _NUMBERS.issuperset(map(type, some)):
+        return (_NUMBER_BYTES + 8) * count
+    if not thorough and (size := _of_parts(some, depth, {}, False)) <= _LARGE:
+        return (size / len(some) + 8) * count
+    if kind in _STRINGS and countOf(map(type, parts), kind) == count:
+        return sum(map(len, parts)) + (kind.__basicsize__ + 8) * count
+    return _of_parts(parts, depth, seen, thorough) + 8 * count
+
+
+def _of_tensor(tensor: Tensor) -> float:
+    if tensor.layout is not strided:
+        values = tensor._values() if tensor.is_sparse else tensor.values()
+        return values.numel() * (values.element_size() + 8)
+    own, base = tensor.nbytes, tensor._base
+    if base is None or getrefcount(base) > _UNSHARED_REFERENCES:
+        return own
+    return _share_of(base, own)
+
+
+def _share_of(base: Tensor, own: int) -> float:
+    """What a view of `own` bytes keeps alive of `base`, to which only views refer."""
+    if base.layout is not strided or (whole := base.nbytes) - own <= _LARGE:
+        return own
+    if not (base.untyped_storage().resizable() or _wraps_its_own(base, whole)):
+        return own
+    views: int = base._use_count() - 1  # type: ignore[attr-defined]
+    return max(own, whole / max(1, views))
+
+
+def _wraps_its_own(base: Tensor, size: int) -> bool:
+    """torch does not tell who else holds an array that it wraps, so addresses are compared.
+
+    Samples that are cut from the dataset's array share its address.
+    """
+    if size > _LARGEST_WRAPPED:
+        return False
+    address, forget = base.data_ptr(), _wrapped.pop
+    entry = id(base), weakref.ref(base, lambda _: forget(address, None))
+    return _wrapped.setdefault(address, entry)[0] == id(base) and len(_wrapped) > 1
+
+
+def _references_when_unshared() -> int:
+    """What `_of_tensor` counts for a base that only views refer to. It varies with the versions."""
+    view = torch.empty(2, device="cpu")[:1]
+    base = view._base
+    return getrefcount(base)
+
+
+with torch.inference_mode(False):
+    _UNSHARED_REFERENCES = _references_when_unshared()
+
+
+def _of_array(view: Any, seen: _Seen) -> int:
+    """The last of a base's views to be met counts the base, if nothing else refers to that."""
+    own: int = view.nbytes
+    key = id(view.base)
+    seen[key] = views = seen.get(key, 0) + 1
+    if getrefcount(view.base) > views + 1:
+        return own
+    base = view.base
+    # `np.frombuffer` and `np.memmap` make an array over the memory of another object.
+    while isinstance(base, np.ndarray) and base.base is not None:
+        if getrefcount(base.base) > 2:
+            return own
+        base = base.base
+    if isinstance(base, np.ndarray | bytes | bytearray):
+        return max(own, base.nbytes if isinstance(base, np.ndarray) else len(base))
+    if isinstance(base, Tensor):
+        storage = base.untyped_storage()
+        alone = torch._C._storage_Use_Count(storage._cdata) <= 2
+        return storage.nbytes() if alone and storage.nbytes() <= _LARGEST_WRAPPED else own
+    return own
+
+
+def _of_object(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
     if isinstance(value, memoryview):
-        return value.nbytes
+        alone = getrefcount(value.obj) <= 2 and isinstance(value.obj, bytes | bytearray)
+        return sys.getsizeof(value.obj) if alone else value.nbytes
     if isinstance(value, io.BytesIO):
         return len(value.getvalue())
     if hasattr(type(value), "getbands"):  # a Pillow image
         return int(value.width * value.height * len(value.getbands()))
     if id(value) in seen or len(seen) > _MOST_OBJECTS or isinstance(value, _NOT_DATA):
         return 0
-    seen.add(id(value))
-    own = sys.getsizeof(value)  # data frames, Arrow tables and the like count their contents
+    seen[id(value)] = 1
+    own = sys.getsizeof(value)  # Data frames, Arrow tables and the like count their contents.
     if own > _EVERY_FIELD_UP_TO:
         return own
-    return own + _of_parts(list(fields_of(value).values()), _EVERY_FIELD_UP_TO, depth, seen)
+    return own + _of_parts(fields_of(value).values(), depth + 1, seen, thorough)
