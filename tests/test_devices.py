@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import sys
 import threading
+import types
+from collections import UserList, deque
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.utils.data import default_collate
 
 from aioloader import AioLoader
 from aioloader._util import devices
+from aioloader._util.tree import map_leaves
 from tests.support import PATIENCE, AsyncNumbers, Numbers, wait_until
 
 DEVICE = torch.device("cuda", 1)
@@ -195,6 +198,60 @@ def test_workers_may_pin_with_every_cuda_build_of_torch_for_linux():
     assert devices.Backend().pins_on_any_thread(DEVICE) == linked
 
 
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_only_tensors_with_no_overlap_or_gap_are_pinned(fake, pin_memory):
+    def pin(leaf):
+        """What `_pin_memory` does in ATen, but for the allocator."""
+        return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype).copy_(leaf)
+
+    fake.pin, fake.move = lambda value: map_leaves(value, pin), lambda leaf, *_: leaf
+    row, image = torch.arange(6), torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    views = [row.expand(3, 6), row.unfold(0, 3, 1), torch.rand(3, 999)[:, :2], image]
+    loader = AioLoader([0], collate_fn=lambda _: views, device="cuda", pin_memory=pin_memory)
+    (batch,) = loader
+    for pinned, view in zip(batch, views, strict=True):
+        assert pinned is not view and torch.equal(pinned, view)
+        assert pinned.untyped_storage().nbytes() == view.nbytes
+    assert batch[-1].stride() == image.stride()
+
+
+def test_a_stream_is_entered_and_left_on_its_own_device(monkeypatch):
+    calls = []
+
+    @contextlib.contextmanager
+    def noted(name):
+        calls.append(f"enter {name}")
+        yield
+        calls.append(f"leave {name}")
+
+    monkeypatch.setattr(torch.cuda, "device", noted)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: noted("stream"))
+    with devices.Backend().on_stream(types.SimpleNamespace(device=DEVICE)):
+        pass
+    assert calls == ["enter 1", "enter stream", "leave stream", "leave 1"]
+
+
+class Tagged(list):
+    tag = "none"
+
+
+class KeepsLengths(dict):
+    def to(self, device):
+        return KeepsLengths(x=self["x"].to(device), lengths=self["lengths"])
+
+
+def test_every_kind_of_sequence_is_moved_and_a_containers_own_to_is_used():
+    x = torch.ones(2)
+    tagged, own = Tagged([x]), KeepsLengths(x=x, lengths=x)
+    tagged.tag = "mine"
+    parts = [tagged, deque([x], 3), UserList([x]), x.max(0), type("Pair", (tuple,), {})([x])]
+    batch = map_leaves([*parts, x.shape, own], lambda v: devices.backend.move(v, "meta", False))
+    for moved, part in zip(batch, parts, strict=False):
+        assert type(moved) is type(part) and moved[0].is_meta and part[0].is_cpu
+    assert (batch[0].tag, batch[1].maxlen, batch[-2]) == ("mine", 3, x.shape)
+    assert batch[-1]["x"].is_meta and batch[-1]["lengths"].is_cpu
+
+
 class Slotted:
     __slots__ = ("x",)
 
@@ -233,6 +290,12 @@ def test_cuda_holds_two_batches_and_reserves_no_more_in_later_passes():
             assert torch.cuda.memory_allocated() - before <= 2 * batch.nbytes
         reserved.append(torch.cuda.memory_reserved())
     assert len(set(reserved)) == 1
+
+
+@pytest.mark.cuda
+def test_cuda_takes_an_expanded_tensor():
+    (batch,) = AioLoader([0], collate_fn=lambda _: torch.arange(3).expand(2, 3), device="cuda")
+    assert batch.tolist() == [[0, 1, 2]] * 2
 
 
 @pytest.mark.cuda

@@ -91,6 +91,7 @@ class Placement:
     def _pin(self, batch: Any) -> Any:
         if self._pin_for is None:
             return batch
+        batch = map_leaves(batch, _compact)
         with self._backend.pinning(self._pin_for):
             return self._backend.pin(batch) if self._pin_all else map_leaves(batch, self._pin_dense)
 
@@ -102,6 +103,16 @@ class Placement:
             return batch
         queued = self._stream is not None
         return map_leaves(batch, lambda leaf: self._backend.move(leaf, device, queued))
+
+
+def _compact(leaf: Any) -> Any:
+    """Pinning keeps strides, so it fails on an expanded tensor, and pins the gaps in a slice."""
+    if not isinstance(leaf, torch.Tensor) or leaf.layout is not torch.strided or leaf.is_nested:
+        return leaf
+    if leaf.is_contiguous():
+        return leaf
+    by_stride = sorted(range(leaf.ndim), key=leaf.stride, reverse=True)
+    return leaf if leaf.permute(by_stride).is_contiguous() else leaf.clone()
 
 
 def _pinning_device() -> torch.device | None:

@@ -74,8 +74,15 @@ class Backend:
     def current_stream(self, device: torch.device) -> Any:
         return torch.get_device_module(device).current_stream(device)
 
-    def on_stream(self, stream: Any) -> contextlib.AbstractContextManager[object]:
-        return torch.get_device_module(stream.device).stream(stream)  # type: ignore[no-any-return]
+    @contextlib.contextmanager
+    def on_stream(self, stream: Any) -> Iterator[None]:
+        """Leaving torch's stream context sets the earlier device, which makes a CUDA context there.
+
+        Leaving its device context does not, so that one goes around it.
+        """
+        module = torch.get_device_module(stream.device)
+        with module.device(stream.device.index), module.stream(stream):
+            yield
 
     def move(self, leaf: Any, device: torch.device, non_blocking: bool) -> Any:
         if isinstance(leaf, torch.Tensor):

@@ -5,8 +5,10 @@ import dataclasses
 import enum
 import functools
 import io
+import operator
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, MutableSequence
 from hashlib import blake2b
 from inspect import ismemberdescriptor
 from typing import Any, cast
@@ -18,24 +20,49 @@ _DEEPEST = 8
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild `value` with `change` applied to everything in it that is not a container."""
-    if isinstance(value, Mapping):
-        changed = {key: map_leaves(part, change) for key, part in value.items()}
-        if not isinstance(value, MutableMapping):
-            return changed
-        clone = copy.copy(value)
+    """Rebuild `value` with `change` applied to everything in it that is not a container.
+
+    An object with a `to` method is no container, whatever it holds: only it knows how it moves. A
+    container in which nothing changes is returned as it is.
+    """
+    parts = _parts(value)
+    if parts is None:
+        return change(value)
+    changed = {key: map_leaves(part, change) for key, part in parts.items()}
+    if all(map(operator.is_, changed.values(), parts.values())):
+        return value
+    if isinstance(value, tuple):
+        kind: Any = type(value)
+        return kind(*changed.values()) if hasattr(kind, "_fields") else kind(changed.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return changed
+    clone = copy.copy(value)
+    if isinstance(value, MutableMapping):
         clone.update(changed)
         return clone
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(part, change) for part in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields") and not hasattr(value, "to"):
-        return type(value)(*(map_leaves(part, change) for part in value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not hasattr(value, "to"):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_leaves(getattr(value, field.name), change))
-        return record
-    return change(value)
+    put = operator.setitem if isinstance(value, MutableSequence) else object.__setattr__
+    for key, part in changed.items():
+        put(clone, key, part)
+    return clone
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    """A container's items by key, index or field name."""
+    kind = type(value)
+    # The `to` of transformers' BatchEncoding works in place, waits, and passes over nested lists.
+    if hasattr(kind, "to") and not (issubclass(kind, UserDict) and _is_transformers(kind)):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple | deque | UserList):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    return None
+
+
+def _is_transformers(kind: Any) -> bool:
+    return str(getattr(kind.to, "__module__", "")).startswith("transformers.")
 
 
 def fingerprints(value: Any, *, addresses: bool = True) -> Iterator[tuple[str, bytes]]:
