@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import copy
+import dataclasses
 import inspect
 import os
 import warnings
@@ -30,6 +31,8 @@ from aioloader._batching.by_budget import Budget
 from aioloader._checkpoint import formats
 from aioloader._checkpoint.elastic import shared_out
 from aioloader._checkpoint.fitting import fitted
+from aioloader._checkpoint.named_parts import with_these_parts
+from aioloader._checkpoint.tallies import sources_of
 from aioloader._compat import lightning
 from aioloader._options import Auto, Catch, check_int
 from aioloader._pass.delivery import Lengths, Pass
@@ -43,7 +46,7 @@ from aioloader._plan.origins import Contents, origins_of
 from aioloader._plan.permutation import SeededSampler
 from aioloader._repr import describe
 from aioloader._runners import pool
-from aioloader._shape import is_sharded, is_stream
+from aioloader._shape import Sharded, is_sharded, is_stream
 from aioloader._stages.chain import OrderedStage, Stage
 from aioloader._stats.latest import LatestPass
 from aioloader._stats.meters import Span
@@ -414,9 +417,11 @@ class AioLoader(DataLoader[T_co]):
         if spec.shape.sharded:
             spec.dataset.look_again()
         if isinstance(state_dict, list | tuple) and spec.shape.sharded:
-            saved = shared_out([formats.decode(state) for state in state_dict], spec)
+            saved = shared_out(
+                [with_these_parts(formats.decode(s), spec) for s in state_dict], spec
+            )
         else:
-            saved = formats.decode(state_dict)
+            saved = with_these_parts(formats.decode(state_dict), spec)
         saved = fitted(saved, sampling, spec.options, self._length(spec), awaited)
         # Where this rank has read all its files, others may have more to read.
         stay = spec.shape.sharded and sampling.split and not sampling.endless
@@ -457,7 +462,11 @@ class AioLoader(DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Return a snapshot of the current or latest pass. Print it for a report."""
-        return self._latest.stats()
+        stats, epochs = self._latest.stats(), self._epochs
+        if not (is_sharded(self.dataset) and cast(Sharded, self.dataset).part_labels):
+            return stats
+        sources = sources_of(epochs.resume or epochs.current or epochs.latest, self._spec())
+        return dataclasses.replace(stats, sources=sources)
 
     @contextlib.contextmanager
     def trace(self, path: str | os.PathLike[str]) -> IteratorOf[None]:

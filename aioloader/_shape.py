@@ -8,6 +8,9 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, StackDataset, Subset
 
+Path = tuple[str | int, ...]
+"""The names or numbers that lead from a `Mix` to one of the datasets inside it."""
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -31,12 +34,41 @@ class Sharded(IterableDataset[Any]):
 
     @property
     def leaves(self) -> list[Any]:
-        """The parts."""
+        """The parts. Those of a nested mix stand in its place."""
         return [self]
 
     @property
     def proportions(self) -> list[float]:
         return [1.0]
+
+    @property
+    def leaf_paths(self) -> list[Path]:
+        return [()]
+
+    @property
+    def part_labels(self) -> list[str | int]:
+        """The name or number of each dataset that a `Mix` was given."""
+        return []
+
+    @property
+    def has_names(self) -> bool:
+        return False
+
+    @property
+    def size_of_sample(self) -> Callable[[Any], float] | None:
+        """What the proportions count, if not samples."""
+        return None
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether ranks share the files that do not divide among them."""
+        return False
+
+    @property
+    def balanced_leaves(self) -> tuple[int, ...]:
+        return tuple(
+            n for n, leaf in enumerate(self.leaves) if is_sharded(leaf) and leaf.is_balanced
+        )
 
     @property
     def file_counts(self) -> tuple[int, ...]:
@@ -90,8 +122,15 @@ def is_sharded(dataset: Any) -> bool:
     return Sharded in owner.__bases__
 
 
+def identity_of(leaf: Any) -> int | str:
+    """What a checkpoint can check of one part of a `Mix` without looking at its files."""
+    return leaf.identity if is_sharded(leaf) else "stream" if is_stream(leaf) else len(leaf)
+
+
 def indexed_parts(dataset: Sharded) -> list[Shape]:
-    """The shapes of a `Mix`'s map-style parts, as they are fetched: a sample at a time."""
+    """The shapes of the map-style parts of a `Mix` that a step after the reader fetches from."""
+    if dataset.size_of_sample is not None:
+        return []  # The reader needs each sample's size, so it fetches them itself.
     return [shape_of(leaf, by_batch_only(leaf)) for leaf in dataset.leaves if not is_stream(leaf)]
 
 

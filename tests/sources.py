@@ -302,5 +302,13 @@ SHARDED = {
         "dataset": Mix([Numbers(N, draw), AsyncNumbers(N, draw), list(range(5))], [2, 2, 1]),
         "shuffle": True,
     },
+    "named mix by size": lambda: {
+        "dataset": Mix(
+            {"a": shards(), "b": AsyncNumbers(7, draw), "c": Numbers(5, draw), "d": range(3)},
+            {"a": 3, "b": 1, "c": 1, "d": 0},
+            size=lambda value: value % 3,
+        ),
+        "shuffle": True,
+    },
     "mix of streams": lambda: {"dataset": Mix([Stream(N, draw), AsyncStream(6, draw), shards()])},
 }

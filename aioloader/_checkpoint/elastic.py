@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from aioloader._checkpoint.fitting import check_alike
+from aioloader._checkpoint.tallies import by_part, given_to_stages
 from aioloader._pass.spec import Spec
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.cursor import Cursor, Progress, SourceProgress
 from aioloader._plan.held import Fetched, Held
-from aioloader._plan.pieces import Address, PartProgress, ShardProgress, dealt_again
+from aioloader._plan.pieces import Address, PartProgress, ShardProgress, Tally, dealt_again
 from aioloader._stages.chain import Ordered
 from aioloader._stages.flat_map import Flattener
 
@@ -86,12 +87,27 @@ def _progress(cursors: Sequence[Cursor], spec: Spec) -> Progress:
         )
     shards = dealt_again([_shards(cursor) for cursor in cursors], catalog.files, rank, world)
     adopted = [cursor.progress for cursor in cursors[rank::world]]
+    held = _held([cursor.progress.held for cursor in cursors], spec)
+    tallies = _tallies([given_to_stages(cursor.progress) for cursor in cursors], held, spec)
+    parts = tuple(p._replace(tally=t) for p, t in zip(shards.parts, tallies, strict=True))
     return Progress(
-        SourceProgress(shards=shards),
-        _held([cursor.progress.held for cursor in cursors], spec),
+        SourceProgress(shards=shards._replace(parts=parts)),
+        held,
         errors=sum(progress.errors for progress in adopted),
         steps=cursors[0].progress.steps,
     )
+
+
+def _tallies(ranks: list[list[Tally]], held: Held | None, spec: Spec) -> list[Tally]:
+    """Each old rank's counts go to one new rank, so that their sum over the ranks goes on."""
+    ahead = by_part(held, held.pending if held else ())
+    tallies = []
+    for part, old in enumerate(zip(*ranks, strict=True)):
+        adopted = old[spec.sampling.rank :: spec.sampling.world]
+        samples, size = sum(t.samples for t in adopted), sum(t.size for t in adopted)
+        rounds = max([*(t.rounds for t in old), *(a.round + 1 for a in ahead[part])])
+        tallies.append(Tally(samples, size, rounds).plus(ahead[part]))
+    return tallies
 
 
 def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
@@ -99,7 +115,7 @@ def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
     everyone, adopted = list(filter(None, ranks)), list(filter(None, ranks[rank::world]))
     fetches = [held.fetches[0] for held in everyone]
     addresses = {
-        at: a
+        at: a._replace(opens_round=False)
         for fetched in fetches
         for at, a in zip(fetched.positions, fetched.indices, strict=True)
     }

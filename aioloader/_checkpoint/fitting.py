@@ -16,13 +16,18 @@ def check_alike(
     if saved.files not in (catalog.fingerprints() if catalog else [None]):
         raise ValueError(
             "the state is from other data: a file has been added, removed, renamed or changed, or "
-            "a Mix has other parts or weights. To start an epoch of the new data, use set_epoch() "
-            "instead"
+            "a Mix has other parts or weights, which only a Mix with named parts allows. To start "
+            "an epoch of the new data, use set_epoch() instead"
         )
     shards = cursor.progress.source.shards if cursor else None
     if shards and catalog and shards.shuffled != catalog.shuffled:
         raise ValueError(
             f"the state was saved with shuffle={shards.shuffled}; make the loader the same way"
+        )
+    if shards and catalog and shards.balanced != catalog.balanced:
+        raise ValueError(
+            "the state was saved with another balance= for its Shards, which deals the files in "
+            "another way; make them the same way until this pass has ended"
         )
     if saved.length != length:
         raise ValueError(

@@ -9,11 +9,12 @@ checksums cover.
 import copy
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from aioloader._plan.checkpoint import Checkpoint
+from aioloader._checkpoint import shard_fields
+from aioloader._plan.checkpoint import Checkpoint, NamedPart
 from aioloader._plan.cursor import (
     Cursor,
     Progress,
@@ -23,11 +24,11 @@ from aioloader._plan.cursor import (
     SourceProgress,
 )
 from aioloader._plan.held import Fetched, Group, Held, settled
-from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
 
 VERSION = 3
 _CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
-_SINCE_FORMAT_3 = {"groups"}
+_SINCE_FORMAT_3 = {"groups", "parts", *shard_fields.SINCE_FORMAT_3}
+_LARGE = ("held", "groups", "shards", "held_sizes")
 
 Stored = dict[str, Any]
 
@@ -45,6 +46,7 @@ def encode(saved: Checkpoint) -> Stored:
     foreign: Stored = {"sampler": saved.sampler_state, "streams": []}
     hints: Stored = {}
     more: Stored = {"dataset_epoch": saved.dataset_epoch, "files": saved.files}
+    more["parts"] = [[list(p.path), p.fingerprint, p.share, p.by_size] for p in saved.parts] or None
     more_foreign: Stored = {"dataset": saved.dataset_state, "carried": list(saved.carried) or None}
     if (cursor := saved.cursor) is not None:
         progress = settled(cursor.progress)
@@ -60,18 +62,24 @@ def encode(saved: Checkpoint) -> Stored:
         more_foreign["iterators"] = iterators if any(i is not None for i in iterators) else None
         more_foreign["copies"] = list(source.copies) or None
         if source.shards is not None:
-            more["shards"] = _encode_shards(source.shards, progress.held)
+            addresses = progress.held.fetches[0].indices if progress.held else ()
+            more |= shard_fields.encode(source.shards, addresses)
+            hints |= shard_fields.encode_tallies(source.shards, addresses)
         elif progress.held is not None:
             fetches = progress.held.fetches
             more_foreign["indices"] = [
                 [_encode_index(i) for i in fetched.indices] for fetched in fetches
             ]
+    # The fields that grow with the samples held are new objects already, and need no copy.
+    fresh = {name: more.pop(name) for name in _LARGE if name in more}
+    state, more, foreign, more_foreign = copy.deepcopy((state, more, foreign, more_foreign))
+    more |= fresh
     stored = {"version": 1, **state, "checksum": _checksum(state), **hints}
     more, more_foreign = _given(**more), _given(**more_foreign)
     if more or more_foreign:
         version = 2 if _SINCE_FORMAT_3.isdisjoint(more) else 3
         stored |= {"version": version, "more": more, "more_checksum": _checksum(more)}
-    return copy.deepcopy(stored | {"foreign": foreign | more_foreign})
+    return stored | {"foreign": foreign | more_foreign}
 
 
 def _encode_cursor(cursor: Cursor, progress: Progress) -> Stored:
@@ -158,53 +166,6 @@ def _encode_reader(mark: ReaderMark) -> Stored:
     return reader
 
 
-def _encode_shards(shards: ShardProgress, held: Held | None) -> Stored:
-    def pieces(some: Sequence[Piece]) -> list[list[Any]]:
-        return [
-            [p.round, p.file, p.number, p.offset, _nested(list, p.splits), p.stamp] for p in some
-        ]
-
-    parts = [
-        {
-            "round": part.round,
-            "queue": None if part.queue is None else pieces(part.queue[part.begun :]),
-            "begun": part.begun if part.queue is None else 0,
-            "lanes": pieces(part.lanes),
-            "taken": part.taken,
-        }
-        for part in shards.parts
-    ]
-    addresses = [
-        [a.part, a.round, a.file, a.stamp, a.number, a.start, a.end]
-        for a in (held.fetches[0].indices if held else ())
-    ]
-    return {"seed": shards.seed, "shuffled": shards.shuffled, "parts": parts, "held": addresses}
-
-
-def _decode_shards(fields: Stored) -> tuple[ShardProgress, list[Address]]:
-    def pieces(some: list[list[Any]]) -> tuple[Piece, ...]:
-        return tuple(
-            Piece(round=r, file=f, number=n, offset=at, splits=_nested(tuple, splits), stamp=stamp)
-            for r, f, n, at, splits, stamp in some
-        )
-
-    parts = tuple(
-        PartProgress(
-            round=part["round"],
-            queue=None if part["queue"] is None else pieces(part["queue"]),
-            begun=part["begun"],
-            lanes=pieces(part["lanes"]),
-            taken=part["taken"],
-        )
-        for part in fields["parts"]
-    )
-    addresses = [
-        Address(part=p, round=r, file=f, stamp=stamp, number=n, start=start, end=end)
-        for p, r, f, stamp, n, start, end in fields["held"]
-    ]
-    return ShardProgress(seed=fields["seed"], shuffled=fields["shuffled"], parts=parts), addresses
-
-
 def decode(stored: Any) -> Checkpoint:
     if not isinstance(stored, Mapping):
         raise TypeError(f"expected the dict from AioLoader.state_dict(), not {type(stored)}")
@@ -218,7 +179,7 @@ def decode(stored: Any) -> Checkpoint:
         )
     try:
         return _decode(copy.deepcopy(dict(stored)))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"the state is damaged: {why}; load an earlier checkpoint") from None
 
@@ -244,6 +205,7 @@ def _decode(stored: Stored) -> Checkpoint:
         dataset_state=foreign.get("dataset"),
         carried=tuple(foreign.get("carried", ())),
         files=more.get("files"),
+        parts=tuple(NamedPart(tuple(path), *rest) for path, *rest in more.get("parts", ())),
     )
 
 
@@ -258,7 +220,7 @@ def _decode_cursor(stored: Stored, more: Stored, foreign: Stored) -> Cursor:
         stored.get("digests", absent),
         strict=True,
     )
-    shards, addresses = _decode_shards(more["shards"]) if "shards" in more else (None, [])
+    shards, addresses = shard_fields.decode(more, stored) if "shards" in more else (None, [])
     source = SourceProgress(
         done=_nested(tuple, fields["done"]),
         anchor=fields["anchor"],

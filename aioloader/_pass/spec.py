@@ -114,8 +114,10 @@ def _check_sharded(spec: Spec) -> None:
         return
     options = spec.options
     again = "a download that fails is tried again anyway, and on_error='drop' skips a bad file"
+    own = "under size=, a part that can fail must try again by itself"
+    by_size = spec.dataset.size_of_sample is not None
     unusable = {
-        "retries": (options.retries and not indexed_parts(spec.dataset), again),
+        "retries": (options.retries and not indexed_parts(spec.dataset), own if by_size else again),
         "hedge": (options.hedge, again),
         "sample_timeout": (options.sample_timeout, "use timeout=, or the store's own"),
         "on_error='replace'": (options.on_error == "replace", "'drop' also keeps batches full"),

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 from aioloader._options import Options
 from aioloader._plan import libraries, own_state
-from aioloader._plan.checkpoint import Checkpoint
+from aioloader._plan.checkpoint import Checkpoint, named_parts
 from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, SourceProgress
 from aioloader._plan.held import settled
 from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
-from aioloader._plan.pieces import PartProgress, ShardProgress
 from aioloader._plan.sampling import Sampling
 from aioloader._rng import generators
 from aioloader._shape import is_sharded
@@ -132,8 +131,7 @@ class Epochs:
         if (catalog := sampling.catalog) is not None:
             self._warn_if_barely_read(dataset)
             order = derive(options.seed or 0, epoch) if sampling.split else key
-            parts = (PartProgress(),) * len(catalog.files)
-            source = SourceProgress(shards=ShardProgress(order, catalog.shuffled, parts))
+            source = SourceProgress(shards=catalog.start(order))
         return Cursor(
             epoch=epoch,
             key=key,
@@ -231,6 +229,7 @@ class Epochs:
             cursor=None,
             dataset_epoch=None if stale else self.dataset_epoch,
             files=sampling.catalog.fingerprints()[0] if sampling.catalog else None,
+            parts=named_parts(dataset) if sampling.catalog else (),
         )
         if cursor is None:
             return replace(

@@ -45,6 +45,6 @@ def _in_part(addresses: list[Address], dataset: Any, part: int) -> list[Any]:
         entries = list(
             zip([a.name for a in addresses], leaf.record_numbers(addresses), strict=True)
         )
-    for label in reversed(getattr(dataset, "paths", [()])[part]):
+    for label in reversed(dataset.leaf_paths[part]):
         entries = [(label, entry) for entry in entries]
     return entries

@@ -4,8 +4,8 @@ A dataset has one or more parts, and a part has numbered files of numbered recor
 address does not depend on the rank that reads it, so any rank can go on with any other's work.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,21 +19,40 @@ class Catalog(NamedTuple):
     """What a loader's pass over a sharded dataset is planned from."""
 
     files: tuple[int, ...]
-    """How many each part has."""
+    """The number of files in each part."""
     identity: int
     """A digest of the files' names and of the weights."""
     shuffled: bool
     contents: Callable[[], int | None]
-    """Gives a digest of what else is known of the files. It may have to look at each."""
+    """Gives a digest of the files' sizes or versions. It may have to look at each file."""
+    keys: tuple[int, ...] = ()
+    """See `ShardProgress` for this field and the next."""
+    balanced: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, dataset: Any, shuffled: bool) -> Self:
+        paths = dataset.leaf_paths if dataset.has_names else ()
+        keys = tuple(derive("part", *map(repr, path)) for path in paths)
+        files, balanced = dataset.file_counts, dataset.balanced_leaves
+        return cls(files, dataset.identity, shuffled, dataset.contents, keys, balanced)
 
     def fingerprints(self) -> tuple[int, int]:
-        """What a state has if it is saved now, and if it was saved while a file was missing."""
-        contents, names = self.contents(), derive(self.identity)
-        return names if contents is None else derive(self.identity, contents), names
+        return fingerprints(self.identity, self.contents())
+
+    def start(self, seed: int) -> "ShardProgress":
+        """The progress of a pass that has read nothing yet."""
+        parts = (PartProgress(),) * len(self.files)
+        return ShardProgress(seed, self.shuffled, parts, self.keys, self.balanced)
+
+
+def fingerprints(identity: int | str, contents: int | None) -> tuple[int, int]:
+    """The digest that a state gets now, and the one that it got if a file was missing then."""
+    names = derive(identity)
+    return names if contents is None else derive(identity, contents), names
 
 
 class Piece(NamedTuple):
-    """The records of a file from `number` on, or where ranks share it, one rank's."""
+    """The records of a file from `number` on, or one rank's share of those."""
 
     round: int
     file: int
@@ -46,23 +65,28 @@ class Piece(NamedTuple):
     """Tells whether the file has changed, once some of it has been read."""
 
     def turns(self) -> tuple[int, int]:
-        """Where records can only be counted off: the residue and modulus of its numbers."""
+        """The residue and modulus of its records' numbers, for a file that is read in sequence."""
         residue, modulus = 0, 1
         for share, shares, _ in self.splits:
             residue, modulus = residue + share * modulus, modulus * shares
         return residue, modulus
 
     def span(self, total: int) -> range:
-        """Where reading can begin at any of `total` numbers: its own, which lie together."""
+        """Its stretch of `total` rows or bytes, for a file that can be read from anywhere."""
         start, end = 0, total
         for share, shares, first in self.splits:
             start = min(max(start, first), end)
             start, end = (start + (end - start) * n // shares for n in (share, share + 1))
         return range(max(start, self.number), end)
 
+    def shared(self, share: int, shares: int) -> "Piece":
+        """Share number `share` of this piece, out of `shares` equal ones."""
+        split = ((share, shares, self.number),) if shares > 1 else ()
+        return self._replace(splits=self.splits + split)
+
 
 class Address(NamedTuple):
-    """Where to find a sample again."""
+    """Where to find a sample again, and what it added to its part's `Tally`."""
 
     part: int
     round: int
@@ -73,11 +97,31 @@ class Address(NamedTuple):
     end: int
     """0 where offsets do not help, and `INDEXED` where `start` is a map-style part's index."""
     name: str = ""
+    size: float = 1
+    opens_round: bool = False
 
     def __repr__(self) -> str:
         place = f"the record at offset {self.start}" if self.end else f"record {self.number}"
         place = f"index {self.start}" if self.end == INDEXED else place
         return f"<{place} of {self.name}>"
+
+
+class Tally(NamedTuple):
+    """The sound samples that one part has given in this pass, for `stats().sources`."""
+
+    samples: int = 0
+    size: float = 0
+    rounds: int = 0
+    """The number of rounds that have been begun."""
+
+    def plus(self, addresses: Iterable[Address], sign: int = 1) -> "Tally":
+        sizes = [address.size for address in addresses]
+        return Tally(self.samples + sign * len(sizes), self.size + sign * sum(sizes), self.rounds)
+
+    def before(self, latest: Sequence[Address]) -> "Tally":
+        """The tally as it was before `latest`, the last samples that the part gave."""
+        rounds = [address.round for address in latest if address.opens_round]
+        return self.plus(latest, -1)._replace(rounds=min(rounds, default=self.rounds))
 
 
 class PartProgress(NamedTuple):
@@ -87,24 +131,42 @@ class PartProgress(NamedTuple):
     begun: int = 0
     """How many of those pieces have been opened."""
     lanes: tuple[Piece, ...] = ()
-    """What is left of the open ones."""
+    """What is left of the open pieces."""
     taken: int = 0
+    """The records read since the files were last dealt. It keys the choice of the next lane."""
+    used: float = 0
+    """What the part has given towards its weight, since the weights or the ranks last changed."""
+    tally: Tally = Tally()
 
 
 class ShardProgress(NamedTuple):
     seed: int
-    """The same on all ranks."""
+    """It is the same on all ranks."""
     shuffled: bool
     parts: tuple[PartProgress, ...]
+    keys: tuple[int, ...] = ()
+    """In a named mix, digests of the parts' names. They seed the parts, in place of numbers."""
+    balanced: tuple[int, ...] = ()
+    """The numbers of the parts that have `balance=True`."""
+
+    def key(self, part: int) -> int:
+        return self.keys[part] if self.keys else part
+
+    def file_order(self, part: int, files: int, round: int, places: Any) -> Any:
+        """The files that stand at `places`, an array, in one round's order."""
+        if not self.shuffled:
+            return places
+        return Permutation(files, derive(self.seed, "files", self.key(part)), 0, round)[places]
 
     def share(self, part: int, files: int, round: int, rank: int, world: int) -> tuple[Piece, ...]:
         """A rank's pieces in one round of a part."""
-        rank = (rank + round) % world  # so that none is left with the small files for good
-        order = np.arange(rank, files, world) if files >= world else np.arange(files)
-        if self.shuffled:
-            order = Permutation(files, derive(self.seed, "files", part), 0, round)[order]
-        pieces = tuple(Piece(round, file) for file in order.tolist())
-        return pieces if files >= world else deal(pieces, rank, world)
+        rank = (rank + round) % world  # No rank is left with the small files for good.
+        hand = hand_of(files, rank, world, part in self.balanced)
+        order = self.file_order(part, files, round, np.array([at for at, _, _ in hand], np.int64))
+        return tuple(
+            Piece(round, file, splits=((share, shares, 0),) if shares > 1 else ())
+            for file, (_, share, shares) in zip(order.tolist(), hand, strict=True)
+        )
 
     def barely_read(self) -> tuple[int, ...]:
         """The parts of which every file that has been opened is still open."""
@@ -119,14 +181,23 @@ class ShardProgress(NamedTuple):
         return self.share(part, files, own.round, rank, world) if own.queue is None else own.queue
 
 
-def deal(pieces: Sequence[Piece], rank: int, world: int) -> tuple[Piece, ...]:
-    """Whole pieces in turn. Where there are too few, ranks share a piece."""
-    if not 0 < len(pieces) < world:
-        return tuple(pieces[rank::world])
-    turn, number = divmod(rank, len(pieces))
-    piece, sharers = pieces[number], len(range(number, world, len(pieces)))
-    split = ((turn, sharers, piece.number),) if sharers > 1 else ()
-    return (piece._replace(splits=piece.splits + split),)
+def hand_of(count: int, rank: int, world: int, balanced: bool) -> list[tuple[int, int, int]]:
+    """What a rank gets of `count` pieces: each one's place, and which share of how many.
+
+    Whole pieces are dealt in turn, and are shared only if there are fewer pieces than ranks. With
+    `balanced`, those left over after the last full turn are shared too. They are taken in groups
+    whose sizes divide `world`, so that every rank gets an equal share of one piece in each group.
+    """
+    if not balanced and 0 < count < world:
+        share, place = divmod(rank, count)
+        return [(place, share, len(range(place, world, count)))]
+    dealt = count - count % world if balanced else count
+    hand = [(place, 0, 1) for place in range(rank, dealt, world)]
+    while dealt < count:
+        group = next(size for size in range(count - dealt, 0, -1) if not world % size)
+        hand.append((dealt + rank % group, rank // group, world // group))
+        dealt += group
+    return hand
 
 
 def dealt_again(
@@ -143,5 +214,7 @@ def dealt_again(
             for round in range(own.round + 1, last + 1):
                 left += progress.share(part, count, round, before, len(ranks))
         left.sort(key=lambda piece: (piece.round, not piece.number))
-        parts.append(PartProgress(last, deal(left, rank, world)))
+        hand = hand_of(len(left), rank, world, part in ranks[0].balanced)
+        queue = tuple(left[place].shared(share, shares) for place, share, shares in hand)
+        parts.append(PartProgress(last, queue))
     return ranks[0]._replace(parts=tuple(parts))

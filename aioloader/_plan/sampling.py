@@ -66,8 +66,7 @@ class Sampling:
                         "a part of this Mix is already split by node, and shard= would split it "
                         "again; pass the whole part"
                     )
-                shuffled = loader._shuffles_files
-                catalog = Catalog(dataset.file_counts, dataset.identity, shuffled, dataset.contents)
+                catalog = Catalog.of(dataset, loader._shuffles_files)
                 share = None
             elif share is not None:
                 rank, world = 0, 1

@@ -73,6 +73,10 @@ class OrderedStage(ABC):
     def open(self, seed: int) -> Window:
         """Return an empty window for one pass. A checkpoint is matched by the stage's `repr`."""
 
+    def untouched(self, snapshot: Any) -> Any:
+        """The part of a window's `snapshot` that names inputs of which nothing has come out yet."""
+        return snapshot
+
 
 class Function(NamedTuple):
     name: str

@@ -40,6 +40,10 @@ class Pack(OrderedStage):
     def open(self, seed: int) -> Window:
         return _Packer(self.length)
 
+    def untouched(self, snapshot: Any) -> Any:
+        offset, *keys = snapshot
+        return [key for key in keys[bool(offset) :] if not _split(key)[0]]
+
 
 class _Packer(Window):
     """A block's key is the offset into its first document, and then the documents' keys.

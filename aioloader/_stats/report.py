@@ -44,6 +44,17 @@ class StageStats:
 
 
 @dataclass(frozen=True, slots=True)
+class SourceStats:
+    """What one part of a `Mix` has delivered on this rank since the pass began."""
+
+    samples: int
+    size: float
+    """The sum of the mix's `size` over those samples. Without `size=`, each counts 1."""
+    rounds: int
+    """The number of rounds that it has begun. Above 1, its samples are repeating."""
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     """The current or latest pass."""
 
@@ -74,6 +85,8 @@ class Stats:
     advice: str
     stages: dict[str, StageStats] = field(default_factory=dict, hash=False)
     """Every stage by name, in the order in which they run."""
+    sources: dict[str | int, SourceStats] = field(default_factory=dict, hash=False)
+    """The parts of a `Mix`, by name or number."""
 
     @classmethod
     def of(cls, meters: Meters, now: float) -> Self:
@@ -129,6 +142,12 @@ class Stats:
                     f"{name:<{width}}{stage.count:>10,}{times}"
                     f"   {stage.concurrency:.1f} of {stage.limit}"
                 )
+        total = sum(source.size for source in self.sources.values()) or 1
+        lines += [
+            f"source      {label!r}: {source.samples:,} samples, {source.size / total:.1%} of the "
+            f"mix, in round {source.rounds}"
+            for label, source in self.sources.items()
+        ]
         slowest = ", ".join(f"{_named(index)} ({_time(took)})" for index, took in self.slowest)
         lines += [
             f"buffer      {self.buffered_batches} batches, {_size(self.buffered_bytes)}; "

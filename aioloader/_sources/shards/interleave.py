@@ -6,19 +6,21 @@ The order depends on the progress alone, so reading can begin at any point of it
 import contextlib
 import heapq
 import itertools
+import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aioloader._plan.permutation import mix
-from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress
+from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress, Tally
 from aioloader._sources.shards.parts import Broken, Changed, Part, Record
 from aioloader._util.seeds import derive
 
 Sample = tuple[int, Address, Any]
 """Its position, which keys its draws, where it is, and its value."""
+Size = Callable[[Any], Any]
 
 _DRAWN_TOGETHER = 1024
 _BARREN_ROUNDS_A_RANK = 32
@@ -33,17 +35,31 @@ class Share(NamedTuple):
     """When one part runs out, the others go on."""
 
 
+class WeightedPart(NamedTuple):
+    part: Part
+    label: str
+    """What messages call it."""
+    files: int
+    weight: float
+
+
 class _Lane:
-    def __init__(self, part: Part, number: int, piece: Piece, only: list[Address] | None) -> None:
+    """One open piece. `key` is what seeds its part."""
+
+    def __init__(
+        self, part: Part, number: int, key: int, piece: Piece, only: list[Address] | None = None
+    ) -> None:
         self._piece, self._reading, self._part = piece, part.open(piece, only), number
         self.records = self._reading.records()
-        self.number, self.offset = piece.number, piece.offset
-        self._first = derive("record", number, piece.round, piece.file) >> 1
+        self.number, self.offset, self.round = piece.number, piece.offset, piece.round
+        self._first = derive("record", key, piece.round, piece.file) >> 1
 
-    def take(self, number: int, start: int, end: int, value: Any) -> Sample:
-        piece, reading, self.number, self.offset = self._piece, self._reading, number + 1, end
-        at = self._part, piece.round, piece.file, reading.stamp, number, start, end, reading.name
-        return self._first + number, tuple.__new__(Address, at), value
+    def take(self, record: Record, size: float = 1, opens_round: bool = False) -> Sample:
+        number, start, end, value = record
+        reading, self.number, self.offset = self._reading, number + 1, end
+        place = self._part, self.round, self._piece.file, reading.stamp, number, start, end
+        address = tuple.__new__(Address, (*place, reading.name, size, opens_round))
+        return self._first + number, address, value
 
     def failure(self, error: Exception) -> Record:
         return (
@@ -76,25 +92,36 @@ class _Lane:
 
 
 class _PartReader:
+    """Reads one part's share, from several pieces at once if it is shuffled."""
+
     def __init__(
-        self, part: Part, number: int, files: int, start: ShardProgress, share: Share
+        self, part: WeightedPart, number: int, size: Size | None, start: ShardProgress, share: Share
     ) -> None:
-        self._part, self._number, self._files = part, number, files
+        self._part, self.label, self._files, self.weight = part
+        self._number, self._key, self._size = number, start.key(number), size
         self._start, self._share = start, share
-        self._round, self._given, self._begun, self._resumed, self.taken = start.parts[number]
-        self._queue = start.queue(number, files, share.rank, share.world)
+        own = start.parts[number]
+        self._round, self._given, self._begun = own.round, own.queue, own.begun
+        self._resumed, self.taken, self.used = own.lanes, own.taken, own.used
+        self._samples, self._total_size, self._rounds_begun = own.tally
+        self._queue = start.queue(number, self._files, share.rank, share.world)
         self._lanes: list[_Lane] = []
         self._upcoming: deque[_Lane] = deque()
         self.round_size: int | None = None
         self.rounds = 0
-        """How many it has ended."""
+        """The number of rounds that this reader has ended."""
 
     def progress(self) -> PartProgress:
         lanes = self._resumed or tuple(lane.rest() for lane in self._lanes)
-        return PartProgress(self._round, self._given, self._begun, lanes, self.taken)
+        tally = Tally(self._samples, self._total_size, self._rounds_begun)
+        place = self._round, self._given, self._begun, lanes
+        return PartProgress(*place, self.taken, self.used, tally)
+
+    def lane(self, piece: Piece, only: list[Address] | None = None) -> _Lane:
+        return _Lane(self._part, self._number, self._key, piece, only)
 
     def open(self) -> None:
-        self._lanes += [_Lane(self._part, self._number, piece, None) for piece in self._resumed]
+        self._lanes += map(self.lane, self._resumed)
         self._resumed = ()
         while len(self._lanes) < self._part.lanes and (lane := self._next_lane()):
             self._lanes.append(lane)
@@ -106,7 +133,7 @@ class _PartReader:
 
     def _open_ahead(self, count: int) -> None:
         for piece in self._queue[self._begun + len(self._upcoming) : self._begun + count]:
-            self._upcoming.append(_Lane(self._part, self._number, piece, None))
+            self._upcoming.append(self.lane(piece))
 
     def _next_lane(self) -> _Lane | None:
         self._open_ahead(self._part.ahead + 1)
@@ -124,24 +151,25 @@ class _PartReader:
         share, barren = self._share, 0
         whole = self._given is None and not self.taken
         while True:
-            good = yield from self._one_round()
+            samples, size = self._samples, self._total_size
+            yield from self._one_round()
             if not share.endless:
                 return
-            self.round_size = max(good, self.round_size or 0)
-            barren, whole = 0 if good else barren + whole, True
+            self.round_size = max(self._samples - samples, self.round_size or 0)
+            barren, whole = 0 if self._total_size > size else barren + whole, True
             if barren > _BARREN_ROUNDS_A_RANK * (share.world - 1):
                 raise RuntimeError(
-                    f"steps= needs another round of the data, and part {self._number} of it has "
-                    "no sample that can be read"
+                    f"steps= needs another round of the data, and part {self.label} of it has "
+                    f"no sample that can be read{' and has a size above 0' * bool(self._size)}"
                 )
             self._round, self._given, self._begun = self._round + 1, None, 0
             self.rounds += 1
             self._queue = self._start.share(self._number, self._files, self._round, *share[:2])
             self.open()
 
-    def _one_round(self) -> Any:
-        lanes, good, draws = self._lanes, 0, list[int]()
-        key = derive(self._start.seed, "lanes", self._number, self._share.rank)
+    def _one_round(self) -> Iterator[Sample | None]:
+        lanes, draws, measure = self._lanes, list[int](), self._size
+        key = derive(self._start.seed, "lanes", self._key, self._share.rank)
         while lanes:
             if not draws:
                 counts = np.arange(self.taken, self.taken + _DRAWN_TOGETHER, dtype=np.uint64)
@@ -156,36 +184,56 @@ class _PartReader:
             if record is None:
                 self._retire(place)
                 continue
+            size: float = 1
+            if measure is not None:
+                record, size = _measured(record, measure)
+            opens_round = False
             if type(record[3]) is Broken:
                 yield None
             else:
-                good += 1
-            sample = lane.take(*record)
+                self._samples += 1
+                self._total_size += size
+                if lane.round >= self._rounds_begun:
+                    opens_round, self._rounds_begun = True, lane.round + 1
+            sample = lane.take(record, size, opens_round)
             self.taken += 1
+            self.used += size
             del draws[-1], record, lane
             if failed:
                 self._retire(place)
             yield sample
-        return good
 
     def close(self) -> None:
         for lane in (*self._lanes, *self._upcoming):
             lane.close()
 
 
+def _measured(record: Record, measure: Size) -> tuple[Record, float]:
+    """The record and its size. If it cannot be measured, it is a broken record of no size."""
+    if type(record[3]) is Broken:
+        return record, 0
+    try:
+        size = measure(record[3])
+        size = size.item() if hasattr(size, "item") else size
+        if not isinstance(size, int | float) or not 0 <= size < math.inf:
+            raise TypeError(
+                f"Mix's size must give a finite number of at least 0, not {size!r:.100}"
+            )
+    except Exception as error:
+        error.add_note("It was raised for the Mix's size=, which sees samples before any stage.")
+        return (*record[:3], Broken(error)), 0
+    return record, size
+
+
 class Interleaver:
     """Used by one thread at a time."""
 
     def __init__(
-        self,
-        parts: Sequence[Part],
-        weights: Sequence[float],
-        files: Sequence[int],
-        start: ShardProgress,
-        share: Share,
+        self, parts: Sequence[WeightedPart], size: Size | None, start: ShardProgress, share: Share
     ) -> None:
-        self._parts, self._weights, self._start, self._share = parts, weights, start, share
-        self._readers = [_PartReader(p, n, files[n], start, share) for n, p in enumerate(parts)]
+        self._start, self._share, self._by_size = start, share, size is not None
+        self._readers = [_PartReader(p, n, size, start, share) for n, p in enumerate(parts)]
+        self._active = [reader for reader in self._readers if reader.weight]
 
     def progress(self) -> ShardProgress:
         """After the samples that have been yielded."""
@@ -198,26 +246,28 @@ class Interleaver:
     @property
     def round_size(self) -> int | None:
         """How many samples it takes for every part to come round, once each has."""
-        sizes = [reader.round_size for reader in self._readers]
-        if not all(sizes):
+        readers = self._active
+        if not all(reader.round_size for reader in readers):
             return None
-        pairs = zip(filter(None, sizes), self._weights, strict=True)
-        return int(max(size / weight for size, weight in pairs) * sum(self._weights))
+        shares = [reader.taken if self._by_size else reader.weight for reader in readers]
+        pairs = zip(readers, shares, strict=True)
+        return int(max((reader.round_size or 0) / share for reader, share in pairs) * sum(shares))
 
     def samples(self) -> Iterator[Sample | None]:
-        """`None` comes before a broken one, while that does not yet count as taken."""
-        for reader in self._readers:
+        """`None` comes before a broken sample, while that does not yet count as taken."""
+        for reader in self._active:
             reader.open()
-        for reader in self._readers:
+        for reader in self._active:
             reader.check()
-        return self._readers[0].samples() if len(self._readers) == 1 else self._mixed()
+        return self._active[0].samples() if len(self._active) == 1 else self._mixed()
 
     def _mixed(self) -> Iterator[Sample | None]:
-        """Each part's samples are spaced evenly in time, and the earliest comes next."""
-        streams = [reader.samples() for reader in self._readers]
+        """The part that is furthest behind its weight gives the next sample."""
+        readers = self._active
+        streams = [reader.samples() for reader in readers]
 
         def due(number: int) -> tuple[float, int]:
-            return (self._readers[number].taken + 0.5) / self._weights[number], number
+            return (readers[number].used + 0.5) / readers[number].weight, number
 
         heap = sorted(map(due, range(len(streams))))
         while heap:
@@ -227,14 +277,13 @@ class Interleaver:
             elif self._share.exhaustive:
                 heapq.heappop(heap)
             else:
-                return self._check_not_empty(number)
+                return self._check_not_empty(readers[number])
 
-    def _check_not_empty(self, part: int) -> None:
-        progress = self._readers[part].progress()
-        if self._share.world == 1 and progress.queue is None and not progress.taken:
+    def _check_not_empty(self, reader: _PartReader) -> None:
+        if self._share.world == 1 and reader.progress().queue is None and not reader.taken:
             raise ValueError(
-                f"part {part} of the Mix has no samples, which would end the pass at once. Leave "
-                "it out, or give it a weight of 0"
+                f"part {reader.label} of the Mix has no samples, which would end the pass at once. "
+                "Leave it out, or give it a weight of 0"
             )
 
     def reopen(self, addresses: Sequence[Address]) -> Iterator[Sample]:
@@ -243,7 +292,7 @@ class Interleaver:
         for address in sorted(addresses, key=lambda address: (*address[:3], address.number)):
             by_file[address[:4]].append(address)
         lanes = (
-            (_Lane(self._parts[part], part, Piece(round, file, stamp=stamp), only), len(only))
+            (self._readers[part].lane(Piece(round, file, stamp=stamp), only), len(only))
             for (part, round, file, stamp), only in by_file.items()
         )
         return _read_again(deque(itertools.islice(lanes, _REOPENED_AHEAD)), lanes)
@@ -259,7 +308,7 @@ def _read_again(
     while opened:
         lane, count = opened.popleft()
         with contextlib.closing(lane):
-            samples = [lane.take(*record) for record in lane.records]
+            samples = [lane.take(record) for record in lane.records]
         opened.extend(itertools.islice(more, 1))
         if len(samples) < count or any(type(sample[2]) is Broken for sample in samples):
             raise Changed(

@@ -21,6 +21,7 @@ from aioloader._sources.refills import Refills
 from aioloader._sources.shards.background import Background, Stopped
 from aioloader._util.digests import digest
 from aioloader._util.seeds import derive
+from aioloader._workers.private import detached
 
 Record = tuple[int, int, int, Any]
 """Its number, the offsets of its start and end where those help to find it, and its value."""
@@ -54,6 +55,8 @@ class Setting(NamedTuple):
     most_bytes: float
     """For what is downloaded ahead."""
     background: Background
+    label: str = ""
+    """What messages call the part."""
 
     def draws(self, piece: Piece) -> RngContext:
         """For users' code that reads a file, which must draw alike whenever it reads it again."""
@@ -130,7 +133,7 @@ class Fetch(NamedTuple):
     def of(self, dataset: Any) -> Any:
         if by_batch_only(dataset):
             return dataset.__getitems__([self.key])[0]
-        return dataset[self.key]
+        return detached(dataset[self.key]) if type(dataset) in (list, tuple) else dataset[self.key]
 
     async def awaited_of(self, dataset: Any) -> Any:
         if by_batch_only(dataset):
@@ -153,7 +156,7 @@ class _OfDataset(Reading):
         self, dataset: Any, setting: Setting, piece: Piece, only: Sequence[Address] | None
     ) -> None:
         self._dataset, self._setting, self._piece, self._only = dataset, setting, piece, only
-        self.name = f"the Mix's part {setting.number}, a {type(dataset).__name__}"
+        self.name = f"the Mix's part {setting.label}, a {type(dataset).__name__}"
 
 
 class IndexReading(_OfDataset):
@@ -200,13 +203,11 @@ class StreamReading(_OfDataset):
         if not hasattr(type(dataset), "__aiter__"):
             yield from numbered(lambda: dataset, context)
             return
-        with contextlib.closing(_pumped(dataset, context, self._setting.background)) as items:
+        with contextlib.closing(pumped(dataset, context, self._setting.background)) as items:
             yield from numbered(lambda: items, context)
 
 
-def _pumped(
-    dataset: Any, context: RngContext, background: Background
-) -> Generator[Any, None, None]:
+def pumped(dataset: Any, context: RngContext, background: Background) -> Generator[Any, None, None]:
     """Iterate over an async stream in one task, inside its context if it has one."""
     wanted: asyncio.Queue[Future[Any]] = asyncio.Queue()
     left: Future[None] = Future()

@@ -19,7 +19,8 @@ from aioloader._plan.pieces import Address, PartProgress, ShardProgress
 from aioloader._rng.contexts import RngContext
 from aioloader._shape import Sharded, is_sharded, is_stream
 from aioloader._sources.shards.background import Background, Stopped
-from aioloader._sources.shards.interleave import Interleaver, Sample, Share
+from aioloader._sources.shards.fetching import FetchingReading
+from aioloader._sources.shards.interleave import Interleaver, Sample, Share, WeightedPart
 from aioloader._sources.shards.parts import (
     Broken,
     Fetch,
@@ -31,7 +32,6 @@ from aioloader._sources.shards.parts import (
 from aioloader._stages.map import await_each, run_each
 from aioloader._util.seeds import derive
 from aioloader._util.sizes import size_of_all
-from aioloader._workers.private import detached
 
 _MOST_BYTES_AHEAD = 128 << 20
 
@@ -57,14 +57,22 @@ class Reached(NamedTuple):
 def interleaver(
     dataset: Sharded, start: ShardProgress, share: Share, setting: Setting
 ) -> Interleaver:
-    """`setting` is for the whole dataset."""
-    parts, total = [], sum(dataset.proportions)
-    for number, (leaf, weight) in enumerate(zip(dataset.leaves, dataset.proportions, strict=True)):
-        seed, most_bytes = derive(start.seed, "part", number), setting.most_bytes * weight / total
-        own = setting._replace(number=number, seed=seed, most_bytes=most_bytes)
-        kind = StreamReading if is_stream(leaf) else IndexReading
-        parts.append(leaf.open_part(own) if is_sharded(leaf) else OneFile(kind, leaf, own))
-    return Interleaver(parts, dataset.proportions, dataset.file_counts, start, share)
+    """`setting` is for the whole dataset. Each part gets a share of its memory."""
+    parts, weights, size = [], dataset.proportions, dataset.size_of_sample
+    least = min(filter(None, weights))  # A part with no weight may have samples to give again.
+    leaves = zip(dataset.leaves, dataset.leaf_paths, dataset.file_counts, weights, strict=True)
+    for number, (leaf, path, files, weight) in enumerate(leaves):
+        own = setting._replace(
+            number=number,
+            seed=derive(start.seed, "part", start.key(number)),
+            most_bytes=setting.most_bytes * (weight or least) / sum(weights),
+            label="/".join(map(repr, path)) or "0",
+        )
+        indexed = IndexReading if size is None else FetchingReading
+        kind = StreamReading if is_stream(leaf) else indexed
+        part = leaf.open_part(own) if is_sharded(leaf) else OneFile(kind, leaf, own)
+        parts.append(WeightedPart(part, own.label, files, weight))
+    return Interleaver(parts, size, start, share)
 
 
 def iterate(dataset: Sharded) -> Iterator[Any]:
@@ -130,12 +138,13 @@ class ShardStep(Step):
         reader = interleaver(worker.state.dataset, self._start, self._share, self._setting)
         self._reader, again = reader, iter(list[Sample]())
         worker.adopt(reader)
+        saved: dict[int, Address] = {}
         if self._held is not None:
             fetched, needed = self._held.fetches[0], {*(request.again or ()), *self._held.pending}
-            pairs = zip(fetched.positions, fetched.indices, strict=True)
-            again = reader.reopen([address for position, address in pairs if position in needed])
+            saved = dict(zip(fetched.positions, fetched.indices, strict=True))
+            again = reader.reopen([address for at, address in saved.items() if at in needed])
         self._samples = reader.samples()
-        self._kept = {sample[0]: sample for sample in again}
+        self._kept = {at: (at, saved[at]._replace(name=a.name), value) for at, a, value in again}
         return reader
 
     def _take(self, reader: Interleaver, count: int) -> tuple[list[Sample], Reached]:
@@ -187,8 +196,7 @@ def _fetched(read: Callable[[Any, Fetch], Any], mix: Sharded, value: Any) -> Any
 
 
 def _item(part: Any, fetch: Fetch) -> Any:
-    item = fetch.of(part)
-    return detached(item) if type(part) in (list, tuple) else item
+    return fetch.of(part)
 
 
 async def _awaited(parts: Sequence[Any], value: Any) -> Any:
@@ -208,7 +216,10 @@ class ShardSource:
         self.progress = SourceProgress(shards=cursor.progress.source.shards)
         self._route, self._options, self._size = route, options, size
         held: Held | None = cursor.progress.held
-        self._again = [] if held is None else [sorted(wanted), held.pending]
+        removed = wanted.difference(held.fetches[0].positions) if held else set()
+        self._lacks_samples = bool(removed)
+        """Later stages held samples of a part that has since been removed from the `Mix`."""
+        self._again = [] if held is None else [sorted(wanted - removed), held.pending]
         """The first blocks: what later stages held, and the rest of the block they were taking."""
         self._ended = False
         self.round_size: int | None = None
@@ -232,6 +243,11 @@ class ShardSource:
         progress, fetched = self.taken(block), Fetched(block.positions, block.indices)
         origins = [Origin(fetched, slot) for slot in block.slots]
         wanted = bool(self._again) and block.number == 0
+        if wanted and self._lacks_samples:
+            yield (
+                -1,
+                Notice((), None),
+            )  # After a notice, the stages accept that samples are missing.
         if self._again and block.number == 1:
             yield -1, Restored(Start(progress, origins, 0))
         for slot, origin in enumerate(origins):

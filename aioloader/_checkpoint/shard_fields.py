@@ -1,0 +1,86 @@
+"""The stored form of a rank's progress through `Shards` or a `Mix`, field by field."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress, Tally
+
+SINCE_FORMAT_3 = ("part_keys", "balanced", "used", "held_sizes")
+
+Stored = dict[str, Any]
+
+
+def encode(shards: ShardProgress, held: Sequence[Address]) -> Stored:
+    """The fields for `more`. One that says nothing beyond format 2 is `None`."""
+    parts = [
+        {
+            "round": part.round,
+            "queue": None if part.queue is None else _encode_pieces(part.queue[part.begun :]),
+            "begun": part.begun if part.queue is None else 0,
+            "lanes": _encode_pieces(part.lanes),
+            "taken": part.taken,
+        }
+        for part in shards.parts
+    ]
+    addresses = [[a.part, a.round, a.file, a.stamp, a.number, a.start, a.end] for a in held]
+    fields = {"seed": shards.seed, "shuffled": shards.shuffled, "parts": parts, "held": addresses}
+    used, sizes = [part.used for part in shards.parts], [address.size for address in held]
+    return {
+        "shards": fields,
+        "part_keys": list(shards.keys) or None,
+        "balanced": list(shards.balanced) or None,
+        "used": None if used == [part.taken for part in shards.parts] else used,
+        "held_sizes": None if sizes.count(1) == len(sizes) else sizes,
+    }
+
+
+def encode_tallies(shards: ShardProgress, held: Sequence[Address]) -> Stored:
+    """These fields feed `stats()` alone, so a reader that does not know them may pass over them."""
+    return {
+        "tallies": [[p.tally.samples, p.tally.size, p.tally.rounds] for p in shards.parts],
+        "round_openers": [place for place, address in enumerate(held) if address.opens_round],
+    }
+
+
+def decode(more: Stored, stored: Stored) -> tuple[ShardProgress, list[Address]]:
+    """The progress, and the addresses of the samples that the stages held."""
+    fields = more["shards"]
+    counts = [part["taken"] for part in fields["parts"]]
+    # A state without tallies can only say how many records were read since the last deal.
+    estimates = [(p["taken"], p["taken"], p["round"] + bool(p["taken"])) for p in fields["parts"]]
+    parts = tuple(
+        PartProgress(
+            round=part["round"],
+            queue=None if part["queue"] is None else _decode_pieces(part["queue"]),
+            begun=part["begun"],
+            lanes=_decode_pieces(part["lanes"]),
+            taken=part["taken"],
+            used=used,
+            tally=Tally(samples=samples, size=size, rounds=rounds),
+        )
+        for part, used, (samples, size, rounds) in zip(
+            fields["parts"], more.get("used", counts), stored.get("tallies", estimates), strict=True
+        )
+    )
+    sizes = more.get("held_sizes", [1] * len(fields["held"]))
+    addresses = [
+        Address(part=p, round=r, file=f, stamp=stamp, number=n, start=start, end=end, size=size)
+        for (p, r, f, stamp, n, start, end), size in zip(fields["held"], sizes, strict=True)
+    ]
+    for place in stored.get("round_openers", ()):
+        addresses[place] = addresses[place]._replace(opens_round=True)
+    keys, balanced = tuple(more.get("part_keys", ())), tuple(more.get("balanced", ()))
+    return ShardProgress(fields["seed"], fields["shuffled"], parts, keys, balanced), addresses
+
+
+def _encode_pieces(pieces: Sequence[Piece]) -> list[list[Any]]:
+    return [
+        [p.round, p.file, p.number, p.offset, list(map(list, p.splits)), p.stamp] for p in pieces
+    ]
+
+
+def _decode_pieces(pieces: list[list[Any]]) -> tuple[Piece, ...]:
+    return tuple(
+        Piece(round=r, file=f, number=n, offset=at, splits=tuple(map(tuple, splits)), stamp=stamp)
+        for r, f, n, at, splits, stamp in pieces
+    )
