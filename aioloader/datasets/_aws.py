@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from obstore.store import S3Store
+from obstore.store import AzureStore, GCSStore, S3Store
 
 from aioloader.datasets._messages import NO_CREDENTIALS
+from aioloader.datasets._outages import STALL_SECONDS
 
 _SHARED_FILES = {
     "AWS_CONFIG_FILE": "~/.aws/config",
@@ -21,6 +22,8 @@ _ROLE_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_CLOUDS = {S3Store: "AWS", GCSStore: "GOOGLE", AzureStore: "AZURE"}
 _ASKED_AGAIN = timedelta(minutes=8)
 """botocore's credentials have at least ten minutes left."""
 
@@ -40,6 +43,8 @@ class Profile:
     def __call__(self) -> dict[str, Any]:
         if (credentials := self.session.get_credentials()) is None:
             raise PermissionError(NO_CREDENTIALS)
+        if not hasattr(credentials, "refresh_needed"):
+            vars(self).pop("session", None)  # so that keys that a tool rotates are read again
         now = credentials.get_frozen_credentials()
         return {
             "access_key_id": now.access_key,
@@ -97,11 +102,36 @@ def _of_profile(profile: Profile, settled: bool) -> dict[str, Any]:
     found: dict[str, Any] = {} if settled else {"credential_provider": profile}
     if config.get("region") and not _given("AWS_REGION", "AWS_DEFAULT_REGION"):
         found["region"] = config["region"]
-    endpoint = None if _given("AWS_ENDPOINT_URL", "AWS_ENDPOINT") else config.get("endpoint_url")
-    if endpoint:
+    if not _given(*_ENDPOINT_VARIABLES) and (endpoint := _endpoint(profile.session, config)):
         found["endpoint"] = endpoint
         found["client_options"] = {"allow_http": endpoint.startswith("http://")}
     return found
+
+
+def _endpoint(session: Any, config: dict[str, Any]) -> str | None:
+    """As botocore does, the profile's `[services]` section comes before its `endpoint_url`."""
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return None
+    name = config.get("services")
+    if not (services := session.full_config.get("services", {}).get(name, {})) and name:
+        raise ValueError(f"the AWS profile names [services {name}], which its file does not have")
+    endpoint: str | None = services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url")
+    return endpoint
+
+
+def endpoint_of(store: object) -> str | None:
+    """The server of a store that does not use its cloud's own."""
+    return getattr(store, "config", {}).get("endpoint") or _given(*_ENDPOINT_VARIABLES)
+
+
+def is_anonymous(store: Any) -> bool:
+    cloud = next(name for kind, name in _CLOUDS.items() if isinstance(store, kind))
+    return _is_true(store.config.get("skip_signature") or _given(f"{cloud}_SKIP_SIGNATURE"))
+
+
+def forget_clients() -> None:
+    """The next request through botocore looks for credentials again."""
+    _client.cache_clear()
 
 
 def can_reach(store: object) -> bool:
@@ -119,10 +149,11 @@ class Bucket:
         provider: Any = store.credential_provider
         self._name, self._prefix = config["bucket"], f"{store.prefix}/" if store.prefix else ""
         self._client = _client(
+            os.getpid(),
             provider and provider.name,
-            _is_true(config.get("skip_signature") or _given("AWS_SKIP_SIGNATURE")),
+            is_anonymous(store),
             region_name=config.get("region") or _given("AWS_REGION"),
-            endpoint_url=config.get("endpoint") or _given("AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+            endpoint_url=endpoint_of(store),
             aws_access_key_id=config.get("access_key_id"),
             aws_secret_access_key=config.get("secret_access_key"),
             aws_session_token=config.get("token"),
@@ -147,11 +178,13 @@ class Bucket:
 
 
 @functools.lru_cache(maxsize=8)
-def _client(profile: str | None, anonymous: bool, **arguments: Any) -> Any:
+def _client(pid: int, profile: str | None, anonymous: bool, **arguments: Any) -> Any:
+    """`pid` keeps a forked child off its parent's connections."""
     from botocore import UNSIGNED
     from botocore.config import Config
 
-    config = Config(signature_version=UNSIGNED) if anonymous else None
+    signing = {"signature_version": UNSIGNED} if anonymous else {}
+    config = Config(retries={"total_max_attempts": 1}, read_timeout=STALL_SECONDS, **signing)
     with _as_os_errors():
         return Profile(profile).session.create_client("s3", config=config, **arguments)
 

@@ -57,7 +57,7 @@ class Cache:
         return cls(folder, None if cache_bytes is None else int(cache_bytes))
 
     async def get(self, file: File, start: int, end: int, version: Version) -> memoryview:
-        path = self._path(file.name, _checked(file, version), start, end)
+        path = self._path(file.identity, _checked(file, version), start, end)
         if (data := await asyncio.to_thread(self._read, path)) is None:
             data = await file.get(start, end, version)
             await asyncio.to_thread(self._write, path, data)
@@ -65,7 +65,7 @@ class Cache:
 
     async def whole(self, file: File) -> bytes:
         """The entry begins with its version, so a file that has none costs one request."""
-        path = self._path(file.name)
+        path = self._path(file.identity)
         if (entry := await asyncio.to_thread(self._read, path)) is not None:
             label = _label(await file.head())
             if entry[: len(label)] == label:
@@ -95,9 +95,11 @@ class Cache:
         if self._limit is not None and size + _TOTAL_BYTES > self._limit:
             return
         incoming = self._folder / "incoming"
+        # Without flock, a process that was killed on another host can leave the lock held for ever.
+        patience = 0 if self._complained else _LOCK_SECONDS
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock").acquire(_LOCK_SECONDS, poll_interval=0.001):
+            with FileLock(self._folder / "lock").acquire(patience, poll_interval=0.001):
                 incoming.unlink(missing_ok=True)
                 with contextlib.suppress(FileNotFoundError):  # another rank came first
                     size -= path.stat().st_size

@@ -3,24 +3,15 @@
 import asyncio
 import itertools
 import os
-import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-from obstore.store import LocalStore, ObjectStore
 
 from aioloader._sources.shards.parts import Changed
 from aioloader._util.seeds import derive
-from aioloader.datasets import _aws
-from aioloader.datasets._messages import STORE_ERRORS, explain, name_of
-from aioloader.datasets._stores import check_process
+from aioloader.datasets._outages import Health, Patience, Unavailable
 
-ODD_KEY = re.compile(r"^/|//|(?:^|/)\.\.?(?:/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
-"""obstore cannot name these."""
-
-_IDLE_ATTEMPTS = 5
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 15
 
 
@@ -30,13 +21,22 @@ class Version(NamedTuple):
     modified: float
 
     def is_like(self, other: "Version") -> bool:
-        """Servers behind one name may disagree on the time."""
-        return self[:2] == other[:2] if self.tag else self == other
+        """Servers behind one name may disagree on the time, or leave a tag out or weaken it."""
+        if self.size != other.size:
+            return False
+        if self.tag and other.tag:
+            return self.tag.removeprefix("W/") == other.tag.removeprefix("W/")
+        return self.modified == other.modified or not (self.modified and other.modified)
 
 
 class File(ABC):
     name: str
-    """For messages, and with the version for the cache. It holds no secret."""
+    """For messages. It holds no secret."""
+
+    @property
+    def identity(self) -> str:
+        """What tells it from other files. The cache stores only a hash of this."""
+        return self.name
 
     @abstractmethod
     async def head(self) -> Version: ...
@@ -61,103 +61,46 @@ class File(ABC):
         return Changed(f"{self.name} changed while it was being read; start the epoch again")
 
 
-def file_in(store: ObjectStore, key: str, name: str | None = None) -> File:
-    odd = ODD_KEY.search(key)
-    # Only the store knows what a relative prefix stood for when it was made.
-    if isinstance(store, LocalStore) and (odd or os.path.isabs(store.prefix or "/")):
-        return LocalFile(os.path.join(store.prefix or "/", key))
-    if not odd:
-        return StoredFile(store, key, name)
-    if _aws.can_reach(store):
-        return OddS3File(store, key, name)
-    raise ValueError(
-        f"obstore cannot name {key!r} in {name_of(store)}; check it for a stray slash, dot or "
-        "control character. On S3, aioloader's [aws] extra reads such keys"
-    )
+class RemoteFile(File):
+    """Every request rides out an outage, and a reply that breaks off goes on from its offset."""
 
+    def __init__(self, name: str, patience: Patience, health: Health) -> None:
+        self.name, self._patience, self._health = name, patience, health
 
-class StoredFile(File):
-    def __init__(self, store: ObjectStore, key: str, name: str | None) -> None:
-        self._store, self._key, self.name = store, key, name or f"{key!r} in {name_of(store)}"
+    @abstractmethod
+    async def _head(self) -> Version:
+        """One attempt, which raises `Unavailable` if another may succeed."""
 
-    async def _asked(self, function: Any, *args: Any, **options: Any) -> Any:
-        check_process()
-        try:
-            return await function(*args, **options)
-        except STORE_ERRORS as error:
-            failure = explain(error, f"read {self._key!r} from", self._store)
-        raise failure
+    @abstractmethod
+    async def _range(self, start: int, end: int, version: Version) -> memoryview:
+        """One attempt. It returns what arrived from `start` on, which may be less than all."""
+
+    async def _whole(self) -> tuple[Version, memoryview] | None:
+        """One attempt at the file in a single request. `None` leaves it to be read by ranges."""
+        return None
 
     async def head(self) -> Version:
-        return _version(await self._asked(self._store.head_async, self._key))
+        return await self._patience.ask(self._health, self._head)
 
     async def whole(self) -> tuple[Version, memoryview]:
-        response = await self._asked(self._store.get_async, self._key)
-        return _version(response.meta), memoryview(await self._asked(response.bytes_async))
+        return await self._patience.ask(self._health, self._whole) or await super().whole()
 
     async def get(self, start: int, end: int, version: Version) -> memoryview:
-        """obstore tries a request again by itself, and mostly a reply that breaks off as well."""
-        response = await self._response(start, end, version)
-        try:
-            if len(data := memoryview(await response.bytes_async())) == end - start:
-                return data
-        except STORE_ERRORS:
-            pass
-        return await self._get_in_parts(start, end, version)
+        parts: list[memoryview] = []
+        while start < end:
+            if parts:
+                self._patience.note_retry()
+            parts.append(await self._patience.ask(self._health, self._some, start, end, version))
+            start += len(parts[-1])
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
-    async def _get_in_parts(self, start: int, end: int, version: Version) -> memoryview:
-        """Keep what arrives, for as long as some does."""
-        data, idle = bytearray(), 0
-        while (before := start + len(data)) < end:
-            response, failure = await self._response(before, end, version), None
-            try:
-                async for part in response.stream(min_chunk_size=1):
-                    data += part
-            except STORE_ERRORS as error:
-                failure = explain(error, f"read {self._key!r} past {before:,} from", self._store)
-            idle = 0 if start + len(data) > before else idle + 1
-            if idle == _IDLE_ATTEMPTS:
-                raise failure or OSError(f"the store sends nothing of {self.name} past {before:,}")
-            await asyncio.sleep(0.05 * (2**idle - 1))
+    async def _some(self, start: int, end: int, version: Version) -> memoryview:
+        if not (data := await self._range(start, end, version)):
+            error = OSError(f"the store sends nothing of {self.name} past offset {start:,}")
+            raise Unavailable(error, answered=True)
         if len(data) > end - start:
             raise OSError(f"the store sent more of {self.name} than was asked for")
-        return memoryview(data)
-
-    async def _response(self, start: int, end: int, version: Version) -> Any:
-        try:
-            options = {"range": (start, end)}
-            response = await self._asked(self._store.get_async, self._key, options=options)
-        except OSError as error:
-            if re.search("status code: 416|Wanted range starting", str(error)):
-                raise self.changed() from None
-            raise
-        if not version.is_like(_version(response.meta)):
-            raise self.changed()
-        return response
-
-
-def _version(meta: Mapping[str, Any]) -> Version:
-    return Version(meta["size"], meta["e_tag"], meta["last_modified"].timestamp())
-
-
-class OddS3File(StoredFile):
-    async def _called(self, method: Any, **options: str) -> Any:
-        def call() -> Any:
-            return method(_aws.Bucket(self._store), self._key, **options)  # type: ignore[arg-type]
-
-        return await self._asked(asyncio.to_thread, call)
-
-    async def head(self) -> Version:
-        reply = await self._called(_aws.Bucket.head)
-        return Version(reply["ContentLength"], reply["ETag"], reply["LastModified"].timestamp())
-
-    async def get(self, start: int, end: int, version: Version) -> memoryview:
-        reply, data = await self._called(_aws.Bucket.get, Range=f"bytes={start}-{end - 1}")
-        if reply["ETag"] != version.tag:
-            raise self.changed()
-        return memoryview(data)
-
-    whole = File.whole
+        return data
 
 
 class LocalFile(File):

@@ -1,22 +1,27 @@
 """`ObjectFolder`: a sample for each object, labelled by its first folder."""
 
+import functools
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from obstore.store import LocalStore, ObjectStore
+from obstore.store import HTTPStore, LocalStore, ObjectStore
 from torch.utils.data import Dataset
 
+from aioloader._shape import Retrying
 from aioloader.datasets._cache import Cache
-from aioloader.datasets._files import ODD_KEY, file_in
-from aioloader.datasets._listing import listing
-from aioloader.datasets._messages import STORE_ERRORS, explain, name_of, without_credentials
-from aioloader.datasets._stores import check_path, check_process, open_url
+from aioloader.datasets._files import File
+from aioloader.datasets._links import Link, Web
+from aioloader.datasets._messages import name_of, without_credentials
+from aioloader.datasets._objects import ODD_KEY, Objects
+from aioloader.datasets._outages import RETRY_FOR, Patience
+from aioloader.datasets._stores import check_path, open_url
 
 
-class ObjectFolder(Dataset[Any]):
+class ObjectFolder(Dataset[Any], Retrying):
     """`ImageFolder`'s layout on S3, GCS, Azure or disk, read asynchronously.
 
     A sample is `(bytes, label)`, or just `bytes` where the objects are in no class folders.
@@ -27,10 +32,14 @@ class ObjectFolder(Dataset[Any]):
         keys: Read these keys, relative to `source` and in this order, instead of listing.
         cache: A local folder that keeps what is downloaded. Processes may share it.
         cache_bytes: The most that the cache may hold. By default it grows until the disk is full.
+        retry_for: The seconds for which a store that throttles, fails or has gone is tried again.
     """
 
     _cache: Cache | None = None
     _has_odd_keys = False
+    _patience = Patience.of()
+    _link: Link | None = None
+    """The source, where it is a link and nothing is listed."""
 
     def __init__(
         self,
@@ -40,11 +49,17 @@ class ObjectFolder(Dataset[Any]):
         keys: Iterable[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
         cache_bytes: int | None = None,
+        retry_for: float = RETRY_FOR,
     ) -> None:
         endings = _endings(extensions)
-        self.store = _open(source)
+        self._patience = Patience.of(retry_for)
+        if keys is not None and str(source).lower().startswith(("http://", "https://")):
+            self.store = _web_store(str(source))
+            self._link, self._web = Link.of(str(source)), Web(self._patience)
+        else:
+            self.store = _open(source)
         if keys is None:
-            self.keys, self.classes = _listed(self.store, endings)
+            self.keys, self.classes = _listed(self._objects, endings)
         else:
             self.keys, self.classes = _given(keys, endings)
         self._cache = Cache.of(cache, cache_bytes)
@@ -60,22 +75,37 @@ class ObjectFolder(Dataset[Any]):
     async def __getitem__(self, index: int) -> tuple[bytes, int] | bytes:
         key = self.keys[index]
         if self._cache is not None:
-            data = await self._cache.whole(file_in(self.store, key))
-        elif self._has_odd_keys:
-            data = bytes((await file_in(self.store, key).whole())[1])
+            data = await self._cache.whole(self._file(key))
+        elif self._has_odd_keys or self._link is not None:
+            data = bytes((await self._file(key).whole())[1])
         else:
-            data = await self._read(key)
+            data = await self._objects.read(key)
         return data if self.targets is None else (data, self.targets[index])
 
-    async def _read(self, key: str) -> bytes:
-        """As `StoredFile.whole` does, without the cost of learning the version."""
-        check_process()
-        try:
-            response = await self.store.get_async(key)
-            return bytes(await response.bytes_async())
-        except STORE_ERRORS as error:
-            failure = explain(error, f"read {key!r} from", self.store)
-        raise failure
+    @property
+    def store(self) -> ObjectStore:
+        return self._objects.store
+
+    @store.setter
+    def store(self, store: ObjectStore) -> None:
+        self._objects, self._link = Objects(store, self._patience), None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from before `retry_for` holds a bare store."""
+        vars(self).update(state)
+        if "store" in state:
+            self.store = vars(self).pop("store")
+
+    def _file(self, key: str) -> File:
+        stored = functools.partial(self._objects.file, key)
+        if (link := self._link) is None:
+            return stored()
+        path = f"{link.path.removesuffix('/')}/{quote(key)}".removeprefix("/")
+        is_bucket = not isinstance(self.store, HTTPStore)
+        return self._web.file(link._replace(path=path), stored if is_bucket else None)
+
+    def _count_retries(self) -> int:
+        return self._patience.retries()
 
     def __repr__(self) -> str:
         return f"<ObjectFolder: {len(self)} in {len(self.classes)} classes, {name_of(self.store)}>"
@@ -110,6 +140,14 @@ def _open(source: Any) -> ObjectStore:
     return LocalStore(folder)
 
 
+def _web_store(url: str) -> ObjectStore:
+    """obstore takes some hosts for buckets, and cannot open all of those."""
+    try:
+        return open_url(url)
+    except ValueError:
+        return HTTPStore(url)
+
+
 def _given(keys: Iterable[str], endings: tuple[str, ...]) -> tuple[list[str], list[str]]:
     if not _is_collection(keys):
         raise TypeError(f"keys must be a list of strings, not {type(keys)}")
@@ -135,20 +173,20 @@ def _given(keys: Iterable[str], endings: tuple[str, ...]) -> tuple[list[str], li
     return kept, classes
 
 
-def _listed(store: ObjectStore, endings: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    objects, folders = listing(store, "", deep=True, folders=True)
+def _listed(store: Objects, endings: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    objects, folders = store.listing("", deep=True, folders=True)
     files = [key for key, (size, _) in objects.items() if size or not _is_marker(key)]
     files = [key for key in files if not _is_hidden(key)]
     keys = [key for key in files if key.lower().endswith(endings)]
     if not keys:
         why = f"none of its {len(files)} objects ends in {endings}; check extensions="
         why = why if files else "it is empty; check the prefix"
-        raise FileNotFoundError(f"found nothing to read in {name_of(store)}: {why}")
+        raise FileNotFoundError(f"found nothing to read in {store.name}: {why}")
     if not (labelled := [key for key in keys if "/" in key.lstrip("/")]):
         return sorted(keys), []
     if len(keys) > 2 * len(labelled):
         warnings.warn(
-            f"{len(keys) - len(labelled)} of the {len(keys)} objects in {name_of(store)} are "
+            f"{len(keys) - len(labelled)} of the {len(keys)} objects in {store.name} are "
             "outside the class folders and are left out; name them in keys= to read them",
             stacklevel=3,
         )

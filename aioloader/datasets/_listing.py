@@ -23,7 +23,7 @@ class Listing(NamedTuple):
 
 
 def listing(store: ObjectStore, folder: str, *, deep: bool, folders: bool = False) -> Listing:
-    """`folder` is empty or ends in a slash. Without `deep`, deeper keys may be left out."""
+    """One attempt. `folder` is empty or ends in a slash. Without `deep`, deeper keys may lack."""
     check_process()
     try:
         try:

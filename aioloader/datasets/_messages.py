@@ -4,7 +4,9 @@ import os
 import re
 
 from obstore import exceptions
-from obstore.store import ObjectStore, S3Store
+from obstore.store import AzureStore, ObjectStore, S3Store
+
+from aioloader.datasets._outages import Unavailable, may_pass
 
 STORE_ERRORS = (exceptions.BaseError, OSError)
 NO_CREDENTIALS = (
@@ -21,14 +23,26 @@ _METADATA_SERVICE = re.compile(r"://[^/\s]+/latest/(api/token|meta-data/iam/)")
 _WRONG_REGION = re.compile(
     "configured region|PermanentRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraint"
 )
+_REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, PermissionError)
+_NO_REPLY = re.compile(
+    "HTTP error: |error sending request|body error|error decoding response body"
+    "|Could not connect to|timeout on endpoint|Connection was closed|from response stream"
+)
+"""How obstore, and on the second line botocore, word a request that got no whole reply."""
 
 
 def name_of(store: ObjectStore) -> str:
+    if isinstance(store, AzureStore) and "account_name" not in store.config:
+        # obstore's own repr panics where only the environment names the account.
+        account = os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")
+        names = f'container_name="{store.config.get("container_name")}", account_name="{account}"'
+        return f"AzureStore({names}" + (f', prefix="{store.prefix}")' if store.prefix else ")")
     return without_credentials(repr(store))
 
 
 def without_credentials(text: str) -> str:
     text = re.sub(r"(?<=://)[^/\s]*:\S*@", "***@", text)
+    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
     return re.sub(r"(://[^?\s]*\?)[^\s\")]*", r"\1***", text)
 
 
@@ -44,29 +58,47 @@ def reason_of(error: Exception, store: ObjectStore | None) -> str:
     return " ".join(without_credentials(text).split())
 
 
-def explain(error: Exception, action: str, store: ObjectStore) -> OSError:
+def failure_of(start: str, status: int, reason: str) -> OSError:
+    """The error for an HTTP status, or for 0 where there is none. `start` says what failed."""
+    if status in (404, 410):
+        return FileNotFoundError(f"{start}: it does not exist; check the name ({reason})")
+    if status in (401, 403):
+        return PermissionError(
+            f"{start}: access was refused; check the credentials and what they allow ({reason})"
+        )
+    return OSError(f"{start}: {reason}")
+
+
+def status_in(reason: str) -> int:
+    """obstore gives a reply's status only in its message."""
+    status = re.search(r"status code: (\d+)", reason)
+    return int(status[1]) if status else 0
+
+
+def explain(error: Exception, action: str, store: ObjectStore) -> OSError | Unavailable:
     """Raise the result outside the `except` block, so that `error` is not its context."""
     reason = reason_of(error, store)
-    # A failed listing has no exception class of its own, only the status in its text.
-    status = re.search(r"status code: (\d+)", reason)
-    code = status[1] if status else None
-    refused = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError | PermissionError
-    start = f"cannot {action} {name_of(store)}"
+    failure, status = _explained(error, reason, action, store), status_in(reason)
+    if may_pass(status) if status else _NO_REPLY.search(reason):
+        return Unavailable(failure, answered=bool(status))
+    return failure
+
+
+def _explained(error: Exception, reason: str, action: str, store: ObjectStore) -> OSError:
+    start, status = f"cannot {action} {name_of(store)}", status_in(reason)
     if isinstance(store, S3Store):
         if NO_CREDENTIALS in reason:
             return PermissionError(f"{start}: {NO_CREDENTIALS}")
         if _METADATA_SERVICE.search(reason):
             return PermissionError(f"{start}: {NO_CREDENTIALS} ({reason})")
-        if code == "301" or _WRONG_REGION.search(reason):
+        if status == 301 or _WRONG_REGION.search(reason):
             return OSError(
                 f"{start}: the bucket is in another region; set AWS_REGION to that one ({reason})"
             )
-    if isinstance(error, FileNotFoundError | exceptions.NotFoundError) or code == "404":
-        return FileNotFoundError(f"{start}: it does not exist; check the name ({reason})")
-    if isinstance(error, refused) or code in ("401", "403"):
-        return PermissionError(
-            f"{start}: access was refused; check the credentials and what they allow ({reason})"
-        )
+    if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
+        status = 404
+    elif isinstance(error, _REFUSALS) or "ExpiredToken" in reason:
+        status = 403
     if "Range request not supported" in reason:
-        return OSError(f"{start}: the server must answer Range requests, and this one does not")
-    return OSError(f"{start}: {reason}")
+        return OSError(f"{start}: the server ignores Range; give the file's URL, without store=")
+    return failure_of(start, status, reason)

@@ -18,46 +18,54 @@ from braceexpand import braceexpand
 from obstore.store import ObjectStore
 
 from aioloader._util.seeds import derive
-from aioloader.datasets._files import File, LocalFile, file_in
-from aioloader.datasets._listing import Listing, listing
-from aioloader.datasets._messages import name_of, without_credentials
-from aioloader.datasets._stores import check_path, holds_options, open_url
+from aioloader.datasets._files import File, LocalFile
+from aioloader.datasets._fsspec import FileSystem, check_scheme
+from aioloader.datasets._links import Link, Web
+from aioloader.datasets._listing import Listing
+from aioloader.datasets._messages import without_credentials
+from aioloader.datasets._objects import Objects
+from aioloader.datasets._outages import Patience
+from aioloader.datasets._stores import OBSTORE_SCHEMES, check_path, holds_options, open_url
 
 MOST_FILES = 2_000_000
 
 _WILDCARD = re.compile(r"[*?\[]")
-_URL = re.compile(r"([^/]*//[^/?#]*)/?([^?#]*)(\?[^#]+)?")
-"""`urlsplit` takes a tenth of a second over 10,000 names."""
+_SCHEME = re.compile(r"[A-Za-z][\w+.:-]*(?=://)")
+_LOGIN = re.compile("([^/]*@)?")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 
 
 class Entry(NamedTuple):
-    store: ObjectStore | None
+    store: Objects | FileSystem | Web | None
     root: str
     """The store's URL, if it was made from one."""
     key: str
     """Without a store, an absolute path."""
     tag: str | None = None
     """The ETag, if a listing gave it."""
+    link: str = ""
+    """An http(s) URL as it was typed, which may hold secrets."""
 
     def file(self) -> File:
         if self.store is None:
             return LocalFile(self.key)
-        return file_in(self.store, self.key, self.root and self.root + self.key)
+        if isinstance(self.store, Web):
+            return self.store.file(Link.of(self.link))
+        return self.store.file(self.key, self.root and self.root + self.key)
 
 
 class Catalog:
-    """The files of a `Shards`. Columns of plain values, so that nothing walks through them."""
+    """The files of a dataset. Columns of plain values, so that nothing walks through them."""
 
-    def __init__(self, source: Any, store: ObjectStore | None) -> None:
+    def __init__(self, source: Any, store: ObjectStore | None, patience: Patience) -> None:
         if not isinstance(store, ObjectStore | None):
             raise TypeError(f"store must be an obstore store, not {type(store).__name__}")
         if isinstance(source, ObjectStore):
-            raise TypeError("name the files first, as in Shards('*.tar', store=store)")
+            raise TypeError("name the files first, such as '*.tar', and pass the store as store=")
         many = isinstance(source, Iterable) and not isinstance(source, str | bytes)
         if isinstance(source, set | frozenset):
             raise TypeError("a set has another order in each process; pass sorted(source)")
-        finder, entries = _Finder(store), list[Entry]()
+        finder, entries = _Finder(store, patience), list[Entry]()
         for pattern in source if many else [source]:
             if not isinstance(pattern, str | os.PathLike):
                 raise TypeError(f"source must be a path, a URL or a list of those, not {pattern!r}")
@@ -65,20 +73,29 @@ class Catalog:
             _check_count(len(entries))
         if not entries:
             raise ValueError("source is an empty list; name at least one file")
-        self._stores, self._roots, self.keys, self._tags = zip(*entries, strict=True)
+        self.patience = patience
+        self._stores, self._roots, self.keys, self._tags, self._links = zip(*entries, strict=True)
         real = functools.cache(os.path.realpath)
-        _check_distinct(self._roots, [_unlinked(entry, real) for entry in entries])
+        _check_distinct(entries, [_unlinked(entry, real) for entry in entries])
         # Without the folder that they share, so that the data may move.
         skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])  # noqa: RUF071
         self.identity = derive(ascii([key[skipped:].lstrip("/") for key in self.keys]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from before `retry_for` holds bare obstore stores, also for its links."""
+        vars(self).update(state)
+        if "patience" not in state:
+            self.patience, self._links = Patience.of(), ("",) * len(self.keys)
+            distinct = {id(store): store for store in state["_stores"] if store is not None}
+            wrapped = {key: Objects(store, self.patience) for key, store in distinct.items()}
+            self._stores = tuple(wrapped.get(id(store)) for store in self._stores)
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, number: int) -> Entry:
-        return Entry(
-            self._stores[number], self._roots[number], self.keys[number], self._tags[number]
-        )
+        columns = self._stores, self._roots, self.keys, self._tags, self._links
+        return Entry(*(column[number] for column in columns))
 
     def contents(self) -> int | None:
         """A digest of what is known without a request: sizes on disk, and listed ETags."""
@@ -103,10 +120,14 @@ def _unlinked(entry: Entry, real: Callable[[str], str]) -> str:
     return real(folder + separator).rstrip(os.sep) + separator + name
 
 
-def _check_distinct(roots: Sequence[str], keys: Sequence[str]) -> None:
+def _check_distinct(entries: Sequence[Entry], keys: Sequence[str]) -> None:
     if len(set(keys)) == len(keys):
         return
-    ((root, key), times), *_ = Counter(zip(roots, keys, strict=True)).most_common(1)
+    places = (
+        (entry.root, key, entry.file().identity if entry.store else "")
+        for entry, key in zip(entries, keys, strict=True)
+    )
+    ((root, key, _), times), *_ = Counter(places).most_common(1)
     if times > 1:
         raise ValueError(
             f"source names {root}{key} {times} times, so its samples would repeat. Name it once; "
@@ -115,13 +136,16 @@ def _check_distinct(roots: Sequence[str], keys: Sequence[str]) -> None:
 
 
 class _Finder:
-    def __init__(self, store: ObjectStore | None) -> None:
-        self._store = store
-        self._open = functools.cache(open_url)
+    def __init__(self, store: ObjectStore | None, patience: Patience) -> None:
+        self._store = None if store is None else Objects(store, patience)
+        self._web = Web(patience)
+        self._open = functools.cache(lambda url: Objects(open_url(url), patience))
+        self._mount = functools.cache(functools.partial(FileSystem, patience=patience))
         self._listings: dict[tuple[int, str, bool], Listing] = {}
 
     def entries(self, pattern: str) -> Iterator[Entry]:
-        scheme, is_url, _ = pattern.partition("://")
+        is_url = _SCHEME.match(pattern)
+        scheme = is_url[0].lower() if is_url else ""
         if self._store is not None:
             if is_url:
                 raise ValueError(
@@ -134,9 +158,11 @@ class _Finder:
             check_path(pattern)
             yield from _on_disk(pattern)
         elif scheme == "file":
-            yield from _on_disk(url2pathname(pattern.removeprefix("file://")))
+            yield from _on_disk(url2pathname(pattern.partition("://")[2]))
         elif scheme in ("http", "https"):
             yield from map(self._on_server, _expanded(pattern))
+        elif scheme not in OBSTORE_SCHEMES:
+            yield from self._through_fsspec(scheme, pattern.partition("://")[2])
         else:
             if re.search(r"\?.*=|://[^/]*:.*@", pattern):
                 raise holds_options(scheme)
@@ -146,16 +172,27 @@ class _Finder:
                 yield from self._in_store(self._open(root), root, name)
 
     def _on_server(self, url: str) -> Entry:
-        parts = _URL.match(url)
-        assert parts is not None
-        origin, path, query = parts.groups("")
-        if "*" in path:
+        if "*" in (link := Link.of(url)).path:
             raise ValueError("a web server cannot be listed; use a range such as {000..127} for *")
-        scheme, _, host = origin.partition("://")
-        root = f"{scheme}://{host.rpartition('@')[2]}/"
-        return Entry(self._open(f"{origin}/{query}"), root, unquote(path))
+        if "@" in link.path and re.search(r":\d*[^\d/\]][^\]]*/$", link.root.partition("//")[2]):
+            raise ValueError("a link's password must have its / written as %2F")
+        return Entry(self._web, link.root, unquote(link.path), link=url)
 
-    def _in_store(self, store: ObjectStore, root: str, name: str) -> list[Entry]:
+    def _through_fsspec(self, scheme: str, rest: str) -> Iterator[Entry]:
+        check_scheme(scheme)
+        rest, separator, archive = rest.partition("::")
+        _, login, rest = _LOGIN.split(rest, maxsplit=1)
+        if re.search(r"\?.*=|^[^/]*:\d*[^\d/\]].*@", rest):
+            raise ValueError(
+                f"this {scheme}:// URL seems to hold options, or a password with a slash; put "
+                "them in fsspec's configuration"
+            )
+        for name in _expanded(rest):
+            host = "" if archive else name.partition("/")[0]
+            system = self._mount(scheme, login or "", host, separator + archive)
+            yield from self._in_store(system, f"{scheme}://", name)
+
+    def _in_store(self, store: Objects | FileSystem, root: str, name: str) -> list[Entry]:
         if not name or name.endswith("/"):
             raise _is_folder(root + name)
         if (wildcard := _WILDCARD.search(name)) is None:
@@ -164,11 +201,11 @@ class _Finder:
         steps = name[len(folder) :].split("/")
         deep = len(steps) > 1 or steps == ["**"]
         if (place := (id(store), folder, deep)) not in self._listings:
-            self._listings[place] = listing(store, folder, deep=deep)
+            self._listings[place] = store.listing(folder, deep)
         objects = self._listings[place].objects
         keys = [key for key in objects if _matches(steps, key[len(folder) :].split("/"))]
         if not (keys := [name] if name in objects else sorted(keys)):
-            where = f"{root}{name}" if root else f"{name} in {name_of(store)}"
+            where = f"{root}{name}" if root else f"{name} in {store.name}"
             raise _no_match(where, [key[len(folder) :] for key in objects])
         return [Entry(store, root, key, objects[key][1]) for key in keys]
 
@@ -193,11 +230,20 @@ def _matches(steps: Sequence[str], parts: Sequence[str]) -> bool:
     """As `glob` does: `**` is any number of folders, and wildcards pass over hidden names."""
     if not (steps and parts):
         return not (steps or parts)
-    hidden = parts[0].startswith(".") and not steps[0].startswith(".")
+    hidden = parts[0][:1] != steps[0][:1] and (parts[0].startswith(".") or _is_scratch(parts))
     if steps[0] == "**":
         deeper = not hidden and (len(steps) == len(parts) == 1 or _matches(steps, parts[1:]))
         return deeper or _matches(steps[1:], parts)
     return not hidden and fnmatch.fnmatchcase(parts[0], steps[0]) and _matches(steps[1:], parts[1:])
+
+
+def _is_scratch(parts: Sequence[str]) -> bool:
+    """Whether a Parquet file is under a folder such as Spark's `_temporary` or `_delta_log`.
+
+    As in Spark, a name with `=` is a partition, whose column may begin with an underscore.
+    """
+    folder = parts[0] if len(parts) > 1 else ""
+    return folder[:1] == "_" and "=" not in folder and parts[-1].lower().endswith(".parquet")
 
 
 def _on_disk(pattern: str) -> Iterator[Entry]:
@@ -213,7 +259,9 @@ def _on_disk(pattern: str) -> Iterator[Entry]:
     for name in names:
         if _WILDCARD.search(name):
             found = sorted(
-                folder + each for each in glob.iglob(name, root_dir=root, recursive=True)
+                folder + each
+                for each in glob.iglob(name, root_dir=root, recursive=True)
+                if f"{os.sep}_" not in os.sep + each or _matches(Path(name).parts, Path(each).parts)
             )
             found = [each for each in found if not os.path.isdir(each)]
         else:  # of a long range, only the ends are looked for

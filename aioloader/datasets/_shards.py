@@ -13,7 +13,7 @@ from typing import IO, Any
 from obstore.store import ObjectStore
 
 from aioloader._plan.pieces import Address, Piece
-from aioloader._shape import Sharded
+from aioloader._shape import Retrying, Sharded
 from aioloader._sources.shards.background import Background
 from aioloader._sources.shards.parts import Part, Reading, Record, Setting
 from aioloader._sources.shards.sharded import iterate
@@ -24,6 +24,7 @@ from aioloader.datasets._files import LocalFile
 from aioloader.datasets._format import Custom, Format, Misread, Wanted
 from aioloader.datasets._jsonl import JsonLines, JsonObjects
 from aioloader.datasets._line_numbers import LineCounter, is_by_offset
+from aioloader.datasets._outages import RETRY_FOR, Patience
 from aioloader.datasets._patterns import Catalog
 from aioloader.datasets._tar import Tar
 
@@ -37,7 +38,7 @@ _COUNTED_AHEAD = 4 << 20
 _Name = str | os.PathLike[str]
 
 
-class Shards(Sharded):
+class Shards(Sharded, Retrying):
     """Streams tar, Parquet or JSONL files from a disk or a bucket, with no conversion or index.
 
     A loader with `shard=` gives each rank its own files, and resumes them at any world size.
@@ -51,6 +52,7 @@ class Shards(Sharded):
         columns: The Parquet columns to download. By default, all.
         cache: A local folder that keeps what is downloaded. Processes may share it.
         cache_bytes: The most that the cache may hold. By default it grows until the disk is full.
+        retry_for: The seconds for which a store that throttles, fails or has gone is tried again.
     """
 
     def __init__(
@@ -62,11 +64,12 @@ class Shards(Sharded):
         columns: Iterable[str] | None = None,
         cache: _Name | None = None,
         cache_bytes: int | None = None,
+        retry_for: float = RETRY_FOR,
     ) -> None:
         self._read, self._columns = _checked_read(read), _checked_columns(columns)
         if read is not None and columns is not None:
             raise ValueError("columns= is for Parquet files, and read= replaces their reader")
-        self._catalog = Catalog(source, store)
+        self._catalog = Catalog(source, store, Patience.of(retry_for))
         if read is None:
             _check_suffixes(self._catalog.keys, self._columns)
         self._cache = Cache.of(cache, cache_bytes)
@@ -120,6 +123,9 @@ class Shards(Sharded):
 
             return Parquet(wanted, self._columns, setting)
         return {"tar": Tar, "json": JsonObjects}.get(kind, JsonLines)(wanted, compression)
+
+    def _count_retries(self) -> int:
+        return self._catalog.patience.retries()
 
     def __iter__(self) -> Iterator[Any]:
         return iterate(self)

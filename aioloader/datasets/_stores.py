@@ -11,6 +11,10 @@ from aioloader._runners.scheduling import new_threads_batched
 from aioloader.datasets import _aws
 from aioloader.datasets._messages import STORE_ERRORS, reason_of, without_credentials
 
+OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "adl", "azure", "abfs", "abfss")
+NO_RETRIES: Any = {"max_retries": 0}
+"""obstore would retry each request by itself, however many others the store is refusing."""
+
 _used = False
 _inherited = False
 """This process was forked from one that had started obstore's threads, and has none."""
@@ -24,6 +28,8 @@ def open_url(url: str) -> ObjectStore:
         bucket, _, prefix = rest.partition("/")
         url = f"{scheme}://{bucket}/{quote(prefix)}"  # literal, as the clouds' own tools take it
     settings: dict[str, Any] = _aws.settings() if scheme in ("s3", "s3a") else {}
+    if scheme != "file":
+        settings["retry_config"] = NO_RETRIES
     if scheme == "http":
         settings["client_options"] = {"allow_http": True}
     try:
@@ -59,6 +65,11 @@ def check_process() -> None:
             "used it. Make the dataset after the fork, or start processes with 'spawn'. The parent "
             "lists nothing if you give it keys=, or for Shards a brace range"
         )
+
+
+def is_inherited() -> bool:
+    """Whether this process is a fork in which obstore cannot be used."""
+    return _inherited
 
 
 def _start_obstore() -> None:

@@ -150,3 +150,20 @@ def test_without_credentials_the_error_says_how_to_read_a_public_bucket(
             read(ObjectFolder(bucket.url, keys=keys))
     bare.setenv("AWS_SKIP_SIGNATURE", "true")
     assert read(ObjectFolder(bucket.url)) == [(b"public", 0)]
+
+
+def test_a_profiles_services_section_comes_before_its_endpoint(bare, tmp_path):
+    keys = "aws_access_key_id = KEY\naws_secret_access_key = secret"
+    with Elsewhere() as general, Elsewhere() as own, Elsewhere() as variable:
+        (tmp_path / ".aws/config").write_text(
+            f"[default]\n{keys}\nendpoint_url = {general.url}\nservices = mine\n"
+            f"[services mine]\ns3 =\n  endpoint_url = {own.url}"
+        )
+        for expected in own, variable:
+            assert boto3.Session().client("s3").meta.endpoint_url == expected.url
+            with pytest.raises(OSError, match="another region"):
+                Shards("s3://bucket/*.tar")
+            assert len(expected.signatures) == 1
+            bare.setenv("AWS_ENDPOINT_URL_S3", variable.url)
+            bare.setenv("AWS_ALLOW_HTTP", "true")
+    assert not general.signatures

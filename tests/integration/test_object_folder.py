@@ -183,8 +183,9 @@ def test_gcs_and_azure_urls_make_their_stores(monkeypatch):
     monkeypatch.setenv("AZURE_SKIP_SIGNATURE", "true")
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "account")
     for url, kind in [("gs://bucket/a b", GCSStore), ("az://container/a b", AzureStore)]:
-        store = ObjectFolder(url, keys=["1.jpg"]).store  # with keys, no request is made
-        assert (type(store), store.prefix) == (kind, "a b")
+        folder = ObjectFolder(url, keys=["1.jpg"])  # with keys, no request is made
+        assert (type(folder.store), folder.store.prefix) == (kind, "a b")
+        assert kind.__name__ in repr(pickle.loads(pickle.dumps(folder)))
 
 
 def test_missing_bucket(bucket):

@@ -81,7 +81,8 @@ def test_a_store_that_fails_is_not_a_bad_file_to_skip(tmp_path, fault, error):
     if fault:
         write(tmp_path / "1.tar", range(4))
     with FileStore(tmp_path, lambda name, _: fault if name == "1.tar" else None) as server:
-        batches = iter(loader_of(Shards("{0,1}.tar", store=impatient(server)), on_error="drop"))
+        shards = Shards("{0,1}.tar", store=impatient(server), retry_for=0.1)
+        batches = iter(loader_of(shards, on_error="drop"))
         assert next(batches) == [0, 1, 2, 3]
         with pytest.raises(error, match=r"1\.tar"):
             next(batches)
@@ -91,7 +92,7 @@ def test_a_store_that_fails_is_not_a_bad_file_to_skip(tmp_path, fault, error):
 def test_a_state_saved_after_an_outage_has_lost_nothing(tmp_path):
     name, down = write_many(tmp_path, "tar", [6, 6, 6]), {"01.tar": "503"}
     with FileStore(tmp_path, lambda name, _: down.get(name)) as server:
-        loader, seen = loader_of(Shards(name, store=impatient(server))), []
+        loader, seen = loader_of(Shards(name, store=impatient(server), retry_for=0.1)), []
         with pytest.raises(OSError, match="503"):
             for batch in loader:
                 seen += batch

@@ -1,13 +1,16 @@
 """An event loop on a thread of its own, which works ahead of a blocking reader."""
 
 import asyncio
+import atexit
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from aioloader._runners.pool import Thread
+from aioloader._runners.pool import Thread, join
 
 T = TypeVar("T")
 
@@ -32,6 +35,7 @@ class Background:
         """Cancelling the future cancels the call."""
         if self._loop is None and not self.stopped:
             self._loop = asyncio.new_event_loop()
+            _started().add(self)
             self._thread.start()
         future: Future[T] = Future()
         self.call(self._start, future, function, args)
@@ -56,6 +60,11 @@ class Background:
         """It only signals, so a finaliser may call it."""
         self.stopped = True
         self.call(self._ending.set)
+
+    def close(self) -> None:
+        """Stop, and wait a moment for the connections to be closed."""
+        self.stop()
+        join([self._thread])
 
     def _serve(self) -> None:
         loop = self._loop
@@ -82,3 +91,16 @@ class Background:
         self._tasks.add(task)
         task.add_done_callback(report)
         future.add_done_callback(lambda done: self.call(task.cancel) if done.cancelled() else None)
+
+
+@functools.cache
+def _started() -> weakref.WeakSet[Background]:
+    """These end before Python does, which would report their tasks and connections as lost."""
+    started = weakref.WeakSet[Background]()
+
+    @atexit.register
+    def close_all() -> None:
+        for background in list(started):
+            background.close()
+
+    return started
