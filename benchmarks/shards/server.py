@@ -21,10 +21,10 @@ BYTES_A_SECOND = 50e6
 _BURST_BYTES = 1 << 19
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    server: "_Server"
+    server: "Server"
 
     def do_GET(self) -> None:
         if self.path == "/sent":
@@ -69,11 +69,11 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class _Server(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__((HOST, 0), _Handler)
+    def __init__(self, folder: Path, port: int = 0, handler: type[Handler] = Handler) -> None:
+        super().__init__((HOST, port), handler)
         self.folder, self._sent, self._lock = folder, 0, threading.Lock()
 
     def count(self, size: int | None) -> int:
@@ -100,7 +100,7 @@ def sent(url: str) -> int:
 
 
 if __name__ == "__main__":
-    server = _Server(Path(sys.argv[1]))
+    server = Server(Path(sys.argv[1]))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()

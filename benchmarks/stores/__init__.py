@@ -1,0 +1,1 @@
+"""`Tokens` from a disk, and shards from a store that keeps failing."""
