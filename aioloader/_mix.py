@@ -212,7 +212,7 @@ def _weights_for(labels: list[Any], weights: Any) -> dict[Any, float]:
     return dict(zip(labels, numbers, strict=True))
 
 
-def _checked_size(size: Any) -> Any:
+def _checked_size(size: Callable[[Any], float] | None) -> Callable[[Any], float] | None:
     if size is not None and (not callable(size) or inspect.iscoroutinefunction(size)):
         raise TypeError(
             "Mix's size must be a plain function of one sample, as in "

@@ -1,101 +1,124 @@
-"""`Pack`: joins token sequences and cuts them into blocks of one length."""
+"""`Pack`: joins token sequences into blocks of one length."""
 
-import contextlib
-from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
-
-import numpy as np
-import torch
 
 from aioloader._engine.protocols import Item, Window
 from aioloader._options import check_int
 from aioloader._stages.chain import OrderedStage
+from aioloader._stages.pack_whole import WholePacker
+from aioloader._stages.token_fields import Example, TokenFields, checked_pad
 from aioloader._util.seeds import derive
 
 _LONGEST = 1 << 28
+_DEFAULT_WINDOW = 1024
 _TAIL = -1
 """`(_TAIL, skip, key)` is the key of a document without its first `skip` tokens."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Pack(OrderedStage):
-    """A stage that joins documents and cuts them into blocks of exactly `length` tokens.
+    """A stage that joins token sequences into blocks of exactly `length` tokens.
 
     It takes 1-D token sequences, or dicts with `"input_ids"`, and gives dicts of `"input_ids"` and
-    `"position_ids"`, both int64 tensors. Positions restart at 0 with each document and each block.
-    Only a pass's last, short block is left out.
+    `"position_ids"`, both int64 tensors. Positions restart at 0 with each sequence and each block.
+
+    Args:
+        length: The tokens in a block.
+        split: Cut sequences where a block ends, and leave out a pass's last, short block. With
+            `False`, whole ones are fitted into blocks, the rest is padded, and none is left out.
+        pad: The per-token fields to keep, each with the value that fills it. The first entry of
+            each sequence's `"labels"` becomes that value too.
+        window: With `split=False`, how many sequences a block is chosen from.
     """
 
     length: int
+    _: KW_ONLY
+    split: bool = True
+    pad: Mapping[str, float] | None = field(default=None, hash=False)
+    window: int = _DEFAULT_WINDOW
 
     def __post_init__(self) -> None:
-        check_int("Pack's length", self.length, least=1)
+        for name in ("length", "window"):
+            check_int(f"Pack's {name}", getattr(self, name), least=1)
+            object.__setattr__(self, name, int(getattr(self, name)))
         if self.length > _LONGEST:
             raise ValueError(f"Pack's length is {self.length:,}, and the limit is {_LONGEST:,}")
-        object.__setattr__(self, "length", int(self.length))
+        if not isinstance(self.split, bool):
+            raise TypeError(f"Pack's split must be True or False, not {self.split!r}")
+        if self.pad is not None:
+            object.__setattr__(self, "pad", checked_pad(self.pad))
+        if not self.split and "input_ids" not in (self.pad or ()):
+            raise ValueError(
+                "with split=False, Pack needs the token that fills the rest of a block; give "
+                'pad={"input_ids": eos_token_id}, and any other fields to keep'
+            )
+        if self.split and self.window != _DEFAULT_WINDOW:
+            raise ValueError("Pack's window is for choosing whole examples; add split=False")
 
     def open(self, seed: int) -> Window:
-        return _Packer(self.length)
+        fields = TokenFields(self.length, self.pad or {})
+        return _Packer(fields) if self.split else WholePacker(fields, self.window)
 
     def untouched(self, snapshot: Any) -> Any:
+        if not self.split:
+            return snapshot
         offset, *keys = snapshot
         return [key for key in keys[bool(offset) :] if not _split(key)[0]]
 
+    def __repr__(self) -> str:
+        """Stored checkpoints hold this text."""
+        whole = "" if self.split else f", split=False, window={self.window}"
+        pad = f", pad={dict(sorted(self.pad.items()))}" if self.pad else ""
+        return f"{type(self).__qualname__}(length={self.length}{whole}{pad})"
+
 
 class _Packer(Window):
-    """A block's key is the offset into its first document, and then the documents' keys.
+    """A block's key is the offset into its first document, and then the documents' keys."""
 
-    Tokens are kept in the standard library's arrays, since each numpy call would let go of the GIL.
-    """
-
-    def __init__(self, length: int) -> None:
-        self._length, self._positions = (
-            length,
-            array("q", np.arange(length, dtype=np.int64).tobytes()),
-        )
+    def __init__(self, fields: TokenFields) -> None:
+        self._fields, self._length = fields, fields.length
         self._documents: deque[Item] = deque()
         self._offset = self._tokens = 0
 
     def put(self, item: Item) -> None:
-        if len(tokens := _tokens_of(item.value)):
-            self._documents.append(Item(tokens, *item[1:-1], None))
-            self._tokens += len(tokens)
+        self._hold(Item(self._fields.read(item.value), *item[1:-1], None))
+
+    def _hold(self, document: Item) -> None:
+        if tokens := len(document.value[0]):
+            self._documents.append(document)
+            self._tokens += tokens
 
     def take(self, flush: bool) -> Item | None:
         if self._tokens - self._offset < self._length:
             return None
         block = self._block(self._offset, self._documents)
         self._offset += self._length
-        while self._documents and len(self._documents[0].value) <= self._offset:
-            used = len(self._documents.popleft().value)
+        while self._documents and len(self._documents[0].value[0]) <= self._offset:
+            used = len(self._documents.popleft().value[0])
             self._offset, self._tokens = self._offset - used, self._tokens - used
         return block
 
     def _block(self, offset: int, documents: Iterable[Item]) -> Item:
         used: list[Item] = []
-        ids, positions = array("q"), array("q")
+        stretches: list[Example] = []
+        room = self._length
         for document in documents:
             start = 0 if used else offset
-            ids += document.value[start : start + self._length - len(ids)]
-            positions += self._positions[: len(ids) - len(positions)]
+            stretches.append([values[start : start + room] for values in document.value])
             used.append(document)
-            if len(ids) == self._length:
+            if not (room := room - len(stretches[-1][0])):
                 break
         else:
             raise RuntimeError(
                 "cannot resume: a document that Pack had used is shorter now. The stages before "
                 "it must give the same outputs for the same input and draws"
             )
-        value = {
-            "input_ids": torch.frombuffer(ids, dtype=torch.int64),
-            "position_ids": torch.frombuffer(positions, dtype=torch.int64),
-        }
         key, first = (offset, *[document.key for document in used]), used[0]
-        position = derive(first.position, "block", offset)
-        return Item(value, key, position, first.origin, 16 * self._length, None)
+        value, position = self._fields.block(stretches), derive(first.position, "block", offset)
+        return Item(value, key, position, first.origin, self._fields.block_bytes, None)
 
     def snapshot(self) -> Any:
         return self._offset, *[document.key for document in self._documents]
@@ -114,12 +137,13 @@ class _Packer(Window):
         return {_split(key)[1] for _, *keys in (saved, *wanted) for key in keys}
 
     def restore(self, saved: Any, wanted: set[Any], found: dict[Any, Item]) -> Iterator[Item]:
-        found = {key: Item(_tokens_of(item.value), *item[1:]) for key, item in found.items()}
+        found = {key: Item(self._fields.read(item.value), *item[1:]) for key, item in found.items()}
         for key in {key for _, *keys in (saved, *wanted) for key in keys}:
             skip, whole = _split(key)
             if skip and (item := found.get(whole)) is not None:
                 position = derive(item.position, "tail", skip)
-                found[key] = Item(item.value[skip:], (_TAIL, skip, item.key), position, *item[3:])
+                tail = [values[skip:] for values in item.value]
+                found[key] = Item(tail, (_TAIL, skip, item.key), position, *item[3:])
         for offset, *keys in wanted:
             if all(key in found for key in keys):
                 yield self._block(offset, [found[key] for key in keys])
@@ -127,33 +151,9 @@ class _Packer(Window):
         self._offset = offset if keys and keys[0] in found else 0
         for key in keys:
             if key in found:
-                self.put(found[key])
+                self._hold(found[key])
 
 
 def _split(key: Any) -> tuple[int, Any]:
     """The tokens to skip, and the key of the whole document."""
     return key[1:] if isinstance(key, tuple) and key[0] == _TAIL else (0, key)
-
-
-def _tokens_of(sample: Any) -> "array[int]":
-    """A copy, since the sample's own memory may be used again."""
-    if isinstance(sample, dict | Mapping):
-        if "input_ids" not in sample:
-            raise TypeError(f'Pack needs "input_ids" in a dict, and this one has {list(sample)}')
-        sample = sample["input_ids"]
-    if isinstance(sample, list | array):
-        with contextlib.suppress(TypeError, OverflowError):  # explained below
-            return array("q", sample)
-    if isinstance(sample, str):
-        raise TypeError("Pack needs token ids and was given text; put a tokeniser before it")
-    if isinstance(sample, bytes | bytearray):
-        tokens = np.frombuffer(sample, np.uint8)
-    else:
-        tokens = sample.numpy(force=True) if torch.is_tensor(sample) else np.asarray(sample)
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise TypeError(
-            f"Pack needs a 1-D sequence of integers, not {type(sample).__name__} of shape "
-            f"{tokens.shape} and type {tokens.dtype}. Give it one document at a time; a tokeniser "
-            "adds a batch dimension when it is called with return_tensors="
-        )
-    return array("q", tokens.astype(np.int64, copy=False).tobytes())

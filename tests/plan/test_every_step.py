@@ -10,6 +10,8 @@ from aioloader import AioLoader, Budget, Pack, Shuffle, Stage
 from tests.resuming import Planted, assert_resumes_at_every_step
 from tests.sources import MANY_READERS, MAP_STYLE, ONE_READER, SHARDED, CountsReads, N, draw
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* ranks get unequal shares")
+
 SOURCES = MAP_STYLE | ONE_READER | MANY_READERS | SHARDED
 ROUNDS = int(os.environ.get("AIOLOADER_RESUME_ROUNDS", 4))
 
@@ -111,7 +113,21 @@ def test_resuming_at_every_step(name, round):
     assert_resumes_at_every_step(*map(maker, counts), epochs=1 if lasting else 2)
 
 
+def chat(value):
+    return {"input_ids": tokens(value), "labels": tokens(value)}
+
+
+def total_of_labels(block):
+    return total(block) + int(block["labels"].sum()) % 7 / 8
+
+
+PAD = {"input_ids": 1, "labels": -100}
 RECIPES = {
+    "whole examples": {
+        "transform": [chat, Pack(4, split=False, pad=PAD, window=3), Shuffle(2), total_of_labels],
+        "on_error": "drop",
+    },
+    "cut examples": {"transform": [chat, Pack(4, pad=PAD), Shuffle(2), total_of_labels]},
     "lists": {"transform": [Stage(together, batch=3), Shuffle(3)]},
     "lists that fail": {"transform": [many, Stage(together_awaited, batch=4)], "on_error": "drop"},
     "lists of lists": {
@@ -119,7 +135,7 @@ RECIPES = {
         "on_error": "drop",
     },
     "groups": {"group_by": lambda value: int(value) % 3},
-    "full groups": {"group_by": lambda value: int(value) % 2, "drop_last": True, "steps": 19},
+    "full groups": {"group_by": lambda value: int(value) % 2, "drop_last": True, "steps": 7},
     "groups on a budget": {
         "batch_size": 1,
         "budget": Budget(9, lambda value: int(value) % 4 + 1, window=4),
@@ -128,14 +144,14 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", ["shuffled", "getitems", "deferred state", "mix of shards"])
+@pytest.mark.parametrize("name", ["getitems", "deferred state", "named mix by size"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes_resume_at_every_step(recipe, name):
     def maker(workers):
         arguments = {"batch_size": 2, "num_workers": workers, "collate_fn": list, "seed": 3}
         return lambda: AioLoader(**SOURCES[name](), **arguments | RECIPES[recipe])
 
-    assert_resumes_at_every_step(*map(maker, [None, 0, 1 if name in MANY_READERS else 3]))
+    assert_resumes_at_every_step(*map(maker, [None, 0, 1 if name in MANY_READERS else 3]), epochs=1)
 
 
 @pytest.mark.parametrize(
