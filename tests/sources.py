@@ -292,6 +292,7 @@ SHARDED = {
     "shards": lambda: {"dataset": shards()},
     "shuffled shards": lambda: {"dataset": shards(), "shuffle": True},
     "compressed shards": lambda: {"dataset": shards("?.jsonl.gz"), "shuffle": True},
+    "balanced shards": lambda: {"dataset": shards(balance=True), "shuffle": True},
     "one shard": lambda: {"dataset": shards("all.jsonl")},
     "shards with read=": lambda: {"dataset": shards(read=drawn_lines), "shuffle": True},
     "mix of shards": lambda: {

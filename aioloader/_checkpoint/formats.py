@@ -3,7 +3,7 @@
 docs/reproducibility.md describes them. Format 2 is format 1 with `more`, and is written only where
 there is more to say. Format 3 has fields in `more` that a reader of format 2 must not pass over.
 Other code's states may hold anything, so they stand in `foreign`, apart from what the
-checksums cover.
+checksums cover. Hints stand at the top level. A reader that does not know one may pass over it.
 """
 
 import copy
@@ -24,6 +24,7 @@ from aioloader._plan.cursor import (
     SourceProgress,
 )
 from aioloader._plan.held import Fetched, Group, Held, settled
+from aioloader._plan.next_seeds import NextSeeds
 
 VERSION = 3
 _CHECKED = ("length", "seed", "epoch", "base_seed", "generators", "cursor", "apart")
@@ -44,7 +45,8 @@ def encode(saved: Checkpoint) -> Stored:
         "apart": saved.apart,
     }
     foreign: Stored = {"sampler": saved.sampler_state, "streams": []}
-    hints: Stored = {}
+    seeds = saved.next_seeds
+    hints = _given(next_seeds=seeds and {"seeds": list(seeds.seeds), "landmark": seeds.landmark})
     more: Stored = {"dataset_epoch": saved.dataset_epoch, "files": saved.files}
     more["parts"] = [[list(p.path), p.fingerprint, p.share, p.by_size] for p in saved.parts] or None
     more_foreign: Stored = {"dataset": saved.dataset_state, "carried": list(saved.carried) or None}
@@ -192,6 +194,7 @@ def _decode(stored: Stored) -> Checkpoint:
     ):
         raise ValueError("its checksum does not match its contents")
     cursor = None if stored["cursor"] is None else _decode_cursor(stored, more, foreign)
+    seeds = stored.get("next_seeds")
     return Checkpoint(
         length=stored["length"],
         seed=stored["seed"],
@@ -206,6 +209,7 @@ def _decode(stored: Stored) -> Checkpoint:
         carried=tuple(foreign.get("carried", ())),
         files=more.get("files"),
         parts=tuple(NamedPart(tuple(path), *rest) for path, *rest in more.get("parts", ())),
+        next_seeds=seeds and NextSeeds(tuple(seeds["seeds"]), seeds["landmark"]),
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aioloader._plan.cursor import Cursor
+from aioloader._plan.next_seeds import NextSeeds
 from aioloader._plan.pieces import fingerprints
 from aioloader._shape import Path, Sharded, identity_of, is_sharded
 
@@ -50,3 +51,4 @@ class Checkpoint:
     files: int | None = None
     """The identity of a sharded dataset."""
     parts: tuple[NamedPart, ...] = ()
+    next_seeds: NextSeeds | None = None

@@ -1,21 +1,21 @@
 """Which epoch comes next, and where an interrupted one goes on."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from aioloader._options import Options
-from aioloader._plan import libraries, own_state
+from aioloader._plan import coverage, libraries, own_state
 from aioloader._plan.checkpoint import Checkpoint, named_parts
 from aioloader._plan.cursor import Cursor, Progress, ReaderMark, Snapshot, SourceProgress
 from aioloader._plan.held import settled
+from aioloader._plan.next_seeds import NextSeeds
 from aioloader._plan.orders import draw_seed
 from aioloader._plan.permutation import SeededSampler
 from aioloader._plan.sampling import Sampling
 from aioloader._rng import generators
-from aioloader._shape import is_sharded
-from aioloader._util.errors import warn
 from aioloader._util.seeds import derive
 
 
@@ -32,6 +32,8 @@ class Seeds(NamedTuple):
 
     base: int
     pipe: int | None
+    shuffle: int | None = None
+    """Set only by a loaded state. Otherwise it is drawn at the first `next`."""
 
 
 class Epochs:
@@ -56,6 +58,8 @@ class Epochs:
         self.begun = self.completed = False
         """Whether a pass of this loader has delivered a batch, and whether one has ended."""
         self._base_seed: int | None = None
+        self._next_seeds: NextSeeds | None = None
+        """Loaded from a state that was saved between passes."""
         self._apart = False
         self._sampler_epoch = 0
         self._loaded_epoch = 0
@@ -75,18 +79,26 @@ class Epochs:
 
     def draw_seeds(self, subject: Subject) -> Seeds | None:
         """Make DataLoader's draws. The base seed is drawn once only, if its workers persist."""
-        options = subject.options
+        options, loaded = subject.options, self._seeds_to_use(subject)
         if options.seed is not None:
             return None
-        pipe = draw_seed(options.generator) if libraries.is_pipe(subject.dataset) else None
-        if options.persistent_workers and self._base_seed is not None:
-            return Seeds(self._base_seed, pipe)
-        base = draw_seed(options.generator)
-        if pipe is not None and options.num_workers:
-            draw_seed(options.generator)  # for its own copy of the pipe, which it never reads
+        drawn = map(draw_seed, itertools.repeat(options.generator))
+        draws = drawn if loaded is None else iter(loaded.seeds)
+        pipe = next(draws) if libraries.is_pipe(subject.dataset) else None
+        base = self._base_seed if options.persistent_workers else None
+        if base is None:
+            base = next(draws)
+            if pipe is not None and options.num_workers:
+                next(draws)  # DataLoader draws this for a copy of the pipe that it never reads.
         if options.persistent_workers:
             self._base_seed = base
-        return Seeds(base, pipe)
+        shuffles = loaded is not None and subject.sampling.order == "shuffled"
+        return Seeds(base, pipe, next(draws) if shuffles else None)
+
+    def _seeds_to_use(self, subject: Subject) -> NextSeeds | None:
+        """The loaded seeds, if they take the place of the next pass's own draws."""
+        loaded = self._next_seeds if _orders_by_global_generator(subject) else None
+        return None if loaded is None or loaded.generator_was_restored() else loaded
 
     def forget_workers(self) -> None:
         """The next pass has new workers, although they persist."""
@@ -109,7 +121,7 @@ class Epochs:
     def fresh(self, subject: Subject, seeds: Seeds | None) -> Cursor:
         dataset, sampling, options = subject
         epoch = self.told if self.told is not None else self.next
-        pipe_seed = None
+        pipe_seed = shuffle_seed = None
         if options.seed is not None:
             key = derive(options.seed, epoch)
             worker_seed = derive(key, "workers", sampling.rank) >> 1
@@ -117,7 +129,7 @@ class Epochs:
             seeds = seeds or self.draw_seeds(subject)
             assert seeds is not None
             reused = epoch if options.persistent_workers else 0
-            key, pipe_seed = derive(seeds.base, reused), seeds.pipe
+            key, pipe_seed, shuffle_seed = derive(seeds.base, reused), seeds.pipe, seeds.shuffle
             worker_seed = derive(key, "workers") >> 1 if reused else seeds.base
         stream = sampling.order == "stream"
         if stream and sampling.split:
@@ -129,9 +141,12 @@ class Epochs:
         marks = tuple(ReaderMark(snapshot=Snapshot(0, s, ended=True)) for s in self.carried)
         source = SourceProgress(streams=marks) if stream else SourceProgress(copies=self.carried)
         if (catalog := sampling.catalog) is not None:
-            self._warn_if_barely_read(dataset)
             order = derive(options.seed or 0, epoch) if sampling.split else key
-            source = SourceProgress(shards=catalog.start(order))
+            source = SourceProgress(shards=(start := catalog.start(order)))
+            parts, self._barely_read = self._barely_read, ()
+            coverage.warn_of_unread_ends(dataset, parts)
+            if sampling.endless and sampling.world > 1 and not self.begun:
+                coverage.warn_of_unequal_shares(dataset, start, sampling.world)
         return Cursor(
             epoch=epoch,
             key=key,
@@ -142,6 +157,7 @@ class Epochs:
             in_order=options.in_order,
             workers=options.num_workers or 1,
             sampler_epoch=sampling.told_epoch,
+            shuffle_seed=shuffle_seed,
             apart=self._apart,
             generators=[generators.dump(g) for g in sampling.generators(options)],
             share=sampling.share,
@@ -153,16 +169,6 @@ class Epochs:
             progress=Progress(source),
         )
 
-    def _warn_if_barely_read(self, dataset: Any) -> None:
-        parts, self._barely_read = self._barely_read, ()
-        for part in parts:
-            if is_sharded(shards := dataset.leaves[part]):
-                warn(
-                    f"steps= ended the last pass before any file of {shards!r} was read to its "
-                    "end. Each pass starts at the beginning of its files, so their later samples "
-                    "will never come. Make steps= the length of the whole run, or use smaller files"
-                )
-
     def peek(self, sampling: Sampling) -> "Epochs":
         """A copy that has heard what the sampler was told, for answers that change nothing."""
         twin = copy.copy(self)
@@ -172,7 +178,7 @@ class Epochs:
     def commit(self, cursor: Cursor, iterated_dataset: bool) -> None:
         self.deferred &= not iterated_dataset
         self.next, self.told, self.resume, self.current = cursor.epoch + 1, None, None, cursor
-        self.latest = cursor
+        self.latest, self._next_seeds = cursor, None
         self._apart, self.carried, self.begun = True, (), True  # apart, unless it is finished
 
     def finish(self, cursor: Cursor, handed_back: bool, carried: tuple[Any, ...]) -> None:
@@ -239,6 +245,8 @@ class Epochs:
                 apart=self._apart,
                 dataset_state=own_state.save_at_rest(dataset, options.isolate_rng),
                 carried=self.carried,
+                next_seeds=self._seeds_to_use(subject)
+                or (NextSeeds.peek() if _orders_by_global_generator(subject) else None),
             )
         if unused_batch and cursor.previous is not None:
             cursor = replace(cursor, progress=cursor.previous, reading=True)
@@ -276,7 +284,7 @@ class Epochs:
         self.next = self._loaded_epoch = saved.epoch
         self.told = saved.epoch if stay and cursor is not None else self.told
         self.resume, self.current, self.carried, self.loaded = cursor, None, saved.carried, True
-        self.latest = None
+        self.latest, self._next_seeds = None, saved.next_seeds and saved.next_seeds.loaded()
         self._base_seed, self._apart = saved.base_seed, saved.apart or cursor is not None
         self._sampler_epoch, self.deferred = sampling.told_epoch or 0, self.deferred or deferred
 
@@ -290,6 +298,15 @@ class Epochs:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Epochs()) | state)
+
+
+def _orders_by_global_generator(subject: Subject) -> bool:
+    """Whether the seeds that a pass draws from torch's global generator may decide its order."""
+    _, sampling, options = subject
+    if options.seed is not None or options.generator is not None:
+        return False
+    alone = sampling.world == 1 and sampling.share is None
+    return alone and (sampling.order in ("shuffled", "stream") or bool(sampling.layout))
 
 
 def _with_dataset_state(cursor: Cursor, subject: Subject, loaded: bool) -> tuple[Cursor, Any]:

@@ -64,7 +64,7 @@ def unopened(sampling: Sampling, options: Options, cursor: Cursor) -> Cursor:
     cursor = replace(cursor, unopened=True)
     if sampling.order == "shuffled":
         generator = torch.Generator().set_state(torch.default_generator.get_state())
-        return replace(cursor, shuffle_seed=draw_seed(generator))
+        return replace(cursor, shuffle_seed=cursor.shuffle_seed or draw_seed(generator))
     if sampling.iterated:
         draws = _global_states() if options.isolate_rng and not sampling.split else {}
         source = SourceProgress(sampler=SamplerMark(sampling.sampler_state()))

@@ -53,7 +53,10 @@ class Shards(Sharded, Retrying):
         cache: A local folder that keeps what is downloaded. Processes may share it.
         cache_bytes: The most that the cache may hold. By default it grows until the disk is full.
         retry_for: The seconds for which a store that throttles, fails or has gone is tried again.
+        balance: Have several ranks share each file that is left over when files are dealt in turn.
     """
+
+    _balance = False  # A pickle from before this argument has no such attribute.
 
     def __init__(
         self,
@@ -65,7 +68,11 @@ class Shards(Sharded, Retrying):
         cache: _Name | None = None,
         cache_bytes: int | None = None,
         retry_for: float = RETRY_FOR,
+        balance: bool = False,
     ) -> None:
+        if not isinstance(balance, bool):
+            raise TypeError(f"balance must be True or False, not {balance!r}")
+        self._balance = balance
         self._read, self._columns = _checked_read(read), _checked_columns(columns)
         if read is not None and columns is not None:
             raise ValueError("columns= is for Parquet files, and read= replaces their reader")
@@ -82,6 +89,18 @@ class Shards(Sharded, Retrying):
     @property
     def identity(self) -> int:
         return self._catalog.identity
+
+    @property
+    def is_balanced(self) -> bool:
+        return self._balance
+
+    def file_sizes(self) -> list[int] | None:
+        """The bytes in each file, if they are all on disk."""
+        if any(self._catalog[number].store for number in range(len(self._catalog))):
+            return None
+        with contextlib.suppress(OSError):  # Reading the file will say what is wrong with it.
+            return list(map(os.path.getsize, self._catalog.keys))
+        return None
 
     def contents(self) -> int | None:
         if (contents := self._contents) is None:

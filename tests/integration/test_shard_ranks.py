@@ -16,6 +16,8 @@ from tests.resuming import assert_resumes_at_every_step, stored
 from tests.store import FileStore
 from tests.support import AsyncNumbers, Numbers, Stream, flat
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* ranks get unequal shares")
+
 UNEQUAL = [1, 40, 0, 3, 9, 0, 7]
 
 

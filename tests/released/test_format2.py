@@ -13,7 +13,9 @@ from tests.released.test_format1 import unpacked
 
 RECORD = json.loads(lzma.decompress(Path(__file__).with_name("format2.json.xz").read_bytes()))
 
-pytestmark = pytest.mark.filterwarnings("ignore:steps= ended the last pass")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:steps= ended the last pass", "ignore:.* ranks get unequal shares"
+)
 
 
 @pytest.fixture(scope="module")
