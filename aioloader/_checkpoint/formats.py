@@ -344,4 +344,4 @@ def _given(**fields: Any) -> Stored:
 
 
 def _checksum(state: Stored) -> int:
-    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+    return zlib.crc32(json.dumps(state, sort_keys=True, check_circular=False).encode())

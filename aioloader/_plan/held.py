@@ -90,35 +90,50 @@ def settled(progress: Progress) -> Progress:
     trail = progress.held
     if trail is None or isinstance(trail, Held):
         return progress
-    origins: list[Origin] = []
-
-    groups: dict[int, Group] = {}
-
-    def plain(value: Any) -> Any:
-        if type(value) is Group:
-            if id(value) not in groups:
-                groups[id(value)] = Group(plain(tuple(value)))
-            return groups[id(value)]
-        if type(value) is Origin:
-            origins.append(value)
-        if not isinstance(value, tuple | list):
-            return int(value)
-        if operator.countOf(map(type, value), Origin) < len(value):
-            return tuple(map(plain, value))
-        origins.extend(value)
-        return tuple(map(int, value))
-
-    snapshots = []
+    keys, snapshots = _PlainKeys(), []
     while not isinstance(trail, Start):
         trail, snapshot = trail
-        snapshots.append(plain(snapshot() if callable(snapshot) else snapshot))
-    pending = plain(trail.origins[trail.taken :])
-    source = trail.source
-    held = Held(tuple(reversed(snapshots)), pending, () if source.streams else _fetches(origins))
-    return progress._replace(source=_wound_back(source, origins), held=held)
+        snapshots.append(keys.of(snapshot() if callable(snapshot) else snapshot))
+    pending, source = keys.of(trail.origins[trail.taken :]), trail.source
+    fetches: tuple[Fetched, ...] = ()
+    if source.streams:
+        source = _wound_back(source, list(keys.origins.values()))
+    elif source.shards is not None:
+        fetches = (Fetched(list(keys.origins), list(map(_index_of, keys.origins.values()))),)
+    else:
+        fetches = _fetches(list(keys.origins.values()))
+    return progress._replace(source=source, held=Held(tuple(reversed(snapshots)), pending, fetches))
+
+
+class _PlainKeys:
+    """Turns nested keys into tuples of plain numbers, and collects the origins among them."""
+
+    def __init__(self) -> None:
+        self.origins: dict[Any, Origin] = {}
+        self._groups: dict[int, Group] = {}
+
+    def of(self, keys: Any) -> Any:
+        if type(keys) is Group:
+            if id(keys) not in self._groups:
+                self._groups[id(keys)] = Group(self.of(tuple(keys)))
+            return self._groups[id(keys)]
+        if type(keys) is Origin:
+            self.origins[int(keys)] = keys
+        if not isinstance(keys, tuple | list):
+            return int(keys)
+        if operator.countOf(map(type, keys), Origin) < len(keys):
+            return tuple(map(self.of, keys))
+        # A large window is nearly always a list of origins alone, which needs no loop in Python.
+        numbers = tuple(map(int, keys))
+        self.origins.update(zip(numbers, keys, strict=True))
+        return numbers
+
+
+_index_of = operator.attrgetter("index")
 
 
 def _fetches(origins: list[Origin]) -> tuple[Fetched, ...]:
+    """First the samples that can be read alone, and then each group that is read together."""
     loose = {int(origin): origin.index for origin in sorted(origins) if not origin.fetched.whole}
     whole = {
         origin.fetched.positions[0]: origin.fetched for origin in origins if origin.fetched.whole

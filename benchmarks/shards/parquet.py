@@ -30,7 +30,7 @@ def text(fixtures: Fixtures) -> Iterator[Line]:
     name = files.parquet(fixtures).name
     with server.serve(fixtures.folder) as root:
         urls = [f"{root}/{number}/{name}" for number in range(SHARDS // 8)]
-        rows = in_child(partial(_loaded, urls, str(fixtures.folder)))
+        rows = in_child(partial(streamed, urls, str(fixtures.folder)))
         peers = {
             f"datasets' streaming (`num_workers={count}`)": partial(_streaming, rows, count)
             for count in (4, 8, 12)
@@ -63,7 +63,7 @@ class _Batches(IterableDataset):
             yield table["text"].to_pylist()
 
 
-def _loaded(urls: list[str], cache: str) -> Any:
+def streamed(urls: list[str], cache: str) -> Any:
     import datasets
     import pyarrow as pa
     import pyarrow.dataset

@@ -39,9 +39,9 @@ def fastest(runs: Mapping[str, Run]) -> str:
     return max(leaders, key=lambda name: rates[name] + rate(name))
 
 
-def versus(ours: Run, theirs: Run, unit: str) -> str:
+def versus(ours: Run, theirs: Run, unit: str, rounds: int = ROUNDS) -> str:
     """Each side's median rate, then the median and the range of the rounds' ratios."""
-    rates = pairs(ours, theirs)
+    rates = pairs(ours, theirs, rounds)
     one, other = map(statistics.median, zip(*rates, strict=True))
     ratios = [a / b for a, b in rates]
     return (

@@ -1,0 +1,1 @@
+"""What the recipes for fine-tuning and pretraining deliver."""
