@@ -86,21 +86,21 @@ def test_threads_and_loaders_give_the_same_samples(opened, tmp_path):
     assert flat(AioLoader(Mix([tokens]), 8)) == expected
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_a_dataloaders_forked_workers_after_the_parent_has_read(tmp_path, remote):
+def test_a_dataloaders_forked_workers_after_the_parent_has_read(tmp_path):
     save(tmp_path / "data", [100, 100])
     script = """
         import sys, torch
         from torch.utils.data import DataLoader
         from aioloader.datasets import Tokens
 
-        tokens = Tokens(sys.argv[1] + "/{0,1}.bin", 10, dtype="uint16")
-        loader = DataLoader(tokens, 4, num_workers=2, multiprocessing_context="fork")
-        assert torch.equal(torch.stack(list(tokens)), torch.cat(list(loader)))
+        for root in "data", sys.argv[1]:
+            tokens = Tokens(root + "/{0,1}.bin", 10, dtype="uint16")
+            loader = DataLoader(tokens, 4, num_workers=2, multiprocessing_context="fork")
+            assert torch.equal(torch.stack(list(tokens)), torch.cat(list(loader)))
     """
     with FileStore(tmp_path / "data") as server:
         quiet = {"PYTHONWARNINGS": "ignore::DeprecationWarning,ignore::UserWarning"}
-        assert run_script(script, tmp_path, server.url if remote else "data", env=quiet) == ("", "")
+        assert run_script(script, tmp_path, server.url, env=quiet) == ("", "")
 
 
 def test_npy_files_give_their_own_types(tmp_path):

@@ -40,6 +40,8 @@ class ObjectFolder(Dataset[Any], Retrying):
     _patience = Patience.of()
     _link: Link | None = None
     """The source, where it is a link and nothing is listed."""
+    _needs_link = False
+    """Whether obstore, which is faster, would send another request than the link says."""
 
     def __init__(
         self,
@@ -54,8 +56,7 @@ class ObjectFolder(Dataset[Any], Retrying):
         endings = _endings(extensions)
         self._patience = Patience.of(retry_for)
         if keys is not None and str(source).lower().startswith(("http://", "https://")):
-            self.store = _web_store(str(source))
-            self._link, self._web = Link.of(str(source)), Web(self._patience)
+            self._open_link(str(source))
         else:
             self.store = _open(source)
         if keys is None:
@@ -69,6 +70,15 @@ class ObjectFolder(Dataset[Any], Retrying):
         if self.classes:
             self.targets = [self.class_to_idx[_class_of(key)] for key in self.keys]
 
+    def _open_link(self, url: str) -> None:
+        link = Link.of(url)
+        try:
+            self.store = open_url(url)
+            self._needs_link = not (link.is_plain and isinstance(self.store, HTTPStore))
+        except ValueError:  # obstore takes the host for a cloud's, and finds no bucket in the link
+            self.store, self._needs_link = HTTPStore(url), True
+        self._link, self._web = link, Web(self._patience)
+
     def __len__(self) -> int:
         return len(self.keys)
 
@@ -76,7 +86,7 @@ class ObjectFolder(Dataset[Any], Retrying):
         key = self.keys[index]
         if self._cache is not None:
             data = await self._cache.whole(self._file(key))
-        elif self._has_odd_keys or self._link is not None:
+        elif self._has_odd_keys or self._needs_link:
             data = bytes((await self._file(key).whole())[1])
         else:
             data = await self._objects.read(key)
@@ -138,14 +148,6 @@ def _open(source: Any) -> ObjectStore:
         kind = NotADirectoryError if folder.exists() else FileNotFoundError
         raise kind(f"there is no folder {folder}; give a local folder or a URL such as s3://")
     return LocalStore(folder)
-
-
-def _web_store(url: str) -> ObjectStore:
-    """obstore takes some hosts for buckets, and cannot open all of those."""
-    try:
-        return open_url(url)
-    except ValueError:
-        return HTTPStore(url)
 
 
 def _given(keys: Iterable[str], endings: tuple[str, ...]) -> tuple[list[str], list[str]]:

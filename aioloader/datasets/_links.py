@@ -12,12 +12,14 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin
 
+from obstore.store import HTTPStore
+
 from aioloader.datasets import _http
 from aioloader.datasets._files import File, RemoteFile, Version
-from aioloader.datasets._messages import status_in
-from aioloader.datasets._objects import Objects
+from aioloader.datasets._messages import STORE_ERRORS, status_in
+from aioloader.datasets._objects import ODD_KEY, Objects, version_of
 from aioloader.datasets._outages import Health, Patience, Unavailable
-from aioloader.datasets._stores import open_url
+from aioloader.datasets._stores import NO_RETRIES, check_process, is_inherited, open_url
 
 _URL = re.compile(r"([^/]*)//(?:([^/?#]*)@)?([^/?#]*)/?([^?#]*)(\?[^#]*)?")
 """`urlsplit` takes a tenth of a second over 10,000 names."""
@@ -33,6 +35,9 @@ _NOT_PUBLIC = (400, 401, 403, 404, 409)
 """How S3, R2 and Azure answer a request without credentials for a private file."""
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
+_PLAIN_PATH = re.compile(r"[\w.~/=+,@:-]*", re.ASCII)
+_BULK_BYTES = 1 << 19
+"""From this size on, obstore downloads a range, because it does so without the GIL."""
 
 
 class Link(NamedTuple):
@@ -54,6 +59,13 @@ class Link(NamedTuple):
         """Without the login. Only what cannot stand in a request, such as a space, is encoded."""
         path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", self.path)
         return self.root + quote(path + self.query, _SENT_AS_IS, errors="surrogateescape")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether obstore would also send it as it is."""
+        if self.login or "'" in self.query or ODD_KEY.search(self.path):
+            return False
+        return bool(_PLAIN_PATH.fullmatch(self.path))
 
     @property
     def selector(self) -> str:
@@ -132,6 +144,9 @@ class LinkFile(RemoteFile):
         self._link = link
         self._moved_to: str | None = None
         """Where the latest download was redirected. The next one goes straight there."""
+        self._bulk: Link | None = None
+        """A plain link to the file that has shown that it serves ranges."""
+        self._bulk_failed = False
         self._copy: IO[bytes] | None = None
         """The whole file on disk, from a server that ignores Range."""
         self._copying = asyncio.Lock()
@@ -165,6 +180,11 @@ class LinkFile(RemoteFile):
         return None if reply.broke_off else (reply.version(len(data)), data)
 
     async def _range(self, start: int, end: int, version: Version) -> memoryview:
+        if self._bulk and end - start >= _BULK_BYTES and not (self._bulk_failed or is_inherited()):
+            if (data := await _in_bulk(self._bulk, start, end, version)) is not None:
+                return data
+            self._bulk_failed = True
+            self._patience.note_retry()
         if self._copy is None:
             with await self._open("GET", f"bytes={start}-{end - 1}") as reply:
                 size = version.size if reply.size is None else reply.size
@@ -216,6 +236,9 @@ class LinkFile(RemoteFile):
             reply = await _http.send(method, url, headers | own, self.name)
             if reply.status in (200, 206) or (reply.status == 416 and headers):
                 self._moved_to = url if method == "GET" and url != home else self._moved_to
+                offered = url == home and reply.headers.get("Accept-Ranges") == "bytes"
+                if (reply.status == 206 or offered) and not own and Link.of(url).is_plain:
+                    self._bulk = Link.of(url)
                 return reply
             with reply:
                 if reply.status not in _REDIRECTS or "Location" not in reply.headers:
@@ -223,3 +246,21 @@ class LinkFile(RemoteFile):
             url = reply.headers["Location"]
             url = Link.of(url if "://" in url[:8] else urljoin(reply.url, url)).url
         raise OSError(f"cannot read {self.name}: it redirects more than {_MOST_REDIRECTS} times")
+
+
+async def _in_bulk(link: Link, start: int, end: int, version: Version) -> memoryview | None:
+    """`None` for anything but the bytes that are due. obstore hides the headers that say why."""
+    check_process()
+    try:
+        store = _server(link.root + link.query)
+        response = await store.get_async(link.path, options={"range": (start, end)})
+        if version.is_like(version_of(response.meta)):
+            return memoryview(await response.bytes_async())
+    except (*STORE_ERRORS, ValueError):
+        pass
+    return None
+
+
+@functools.lru_cache(maxsize=32)
+def _server(url: str) -> HTTPStore:
+    return HTTPStore(url, client_options={"allow_http": True}, retry_config=NO_RETRIES)

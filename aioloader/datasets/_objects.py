@@ -141,7 +141,7 @@ async def _body(response: Any) -> Any:
         return None
 
 
-def _version(meta: Mapping[str, Any]) -> Version:
+def version_of(meta: Mapping[str, Any]) -> Version:
     return Version(meta["size"], meta["e_tag"], meta["last_modified"].timestamp())
 
 
@@ -169,12 +169,12 @@ class StoredFile(_ObjectFile):
 
     async def _head(self) -> Version:
         check_process()
-        return _version(await self._objects.attempt(lambda s, key: s.head_async(key), self._key))
+        return version_of(await self._objects.attempt(lambda s, key: s.head_async(key), self._key))
 
     async def _whole(self) -> tuple[Version, memoryview] | None:
         check_process()
         response = await self._objects.attempt(lambda s, key: s.get_async(key), self._key)
-        version, data = _version(response.meta), await _body(response)
+        version, data = version_of(response.meta), await _body(response)
         return None if data is None else (version, memoryview(data))
 
     async def _range(self, start: int, end: int, version: Version) -> memoryview:
@@ -183,7 +183,7 @@ class StoredFile(_ObjectFile):
         response = await self._ranged(
             lambda store, key, *span: store.get_async(key, options={"range": span}), start, end
         )
-        if not version.is_like(_version(response.meta)):
+        if not version.is_like(version_of(response.meta)):
             raise self.changed()
         data = bytearray()
         try:

@@ -3,6 +3,7 @@
 import base64
 import errno
 import fcntl
+import itertools
 import logging
 import pickle
 import traceback
@@ -48,6 +49,10 @@ def clouds(monkeypatch):
             return send(method, f"{server.url}/{host}{path}{query and '?'}{query}", headers, name)
 
         monkeypatch.setattr(_http, "send", send)
+        # A request that takes another way then also ends at the server, which refuses it.
+        for name, value in {"https_proxy": server.url, "no_proxy": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setenv(name.upper(), value)
 
     return divert
 
@@ -148,6 +153,28 @@ def test_a_server_that_ignores_range_is_read_from_one_copy():
         loader = AioLoader(shards, 100, collate_fn=list, max_buffer_bytes=4 << 20)
         assert list(map(int, flat(loader))) == list(range(20_000))
     assert len(server.seen) < 10
+
+
+@pytest.mark.parametrize("target", ["/a=1/+,@:~.jsonl?x=a%2bb&&[y]", "/a%2fb.jsonl", "/a.jsonl?'"])
+@pytest.mark.parametrize("fault", [None, "refuses", "changes"])
+def test_large_ranges_are_sent_as_typed_retried_and_checked(target, fault):
+    body, count = b"".join(b'"%04000d"\n' % number for number in range(300)), itertools.count()
+
+    def answer(request):
+        if (asked := next(count)) == 1 and fault == "refuses":
+            return 503, {}, b""
+        tag = f'"{asked > 0 and fault == "changes"}"'
+        return file_reply(request, body, **{"Accept-Ranges": "bytes", "ETag": tag})
+
+    with Web(answer) as server:
+        loader = loader_of(server.url + target)
+        if fault == "changes":
+            with pytest.raises(RuntimeError, match="changed"):
+                list(loader)
+        else:
+            assert list(map(int, flat(loader))) == list(range(300))
+            assert loader.stats().retries == (fault == "refuses")
+    assert {request.target for request in server.seen} == {target}
 
 
 def test_the_cache_tells_queries_apart_and_outlives_a_signature(tmp_path):
