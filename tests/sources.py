@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 from aioloader import Mix
-from aioloader.datasets import Shards
+from aioloader.datasets import Shards, Tokens
 from tests.support import AsyncBatched, AsyncNumbers, AsyncStream, Batched, Numbers, Stream
 
 N = 11
@@ -239,11 +239,16 @@ def shard_folder():
         lines = b"".join(b"%d\n" % number for number in numbers)
         (folder / f"{name}.jsonl").write_bytes(lines)
         (folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines))
+        np.array(numbers, "uint16").tofile(folder / f"{name}.bin")
     return folder
 
 
 def shards(pattern="?.jsonl", **options):
     return Shards(shard_folder() / pattern, **options)
+
+
+def tokens():
+    return Tokens(shard_folder() / "?.bin", 1, dtype="uint16")
 
 
 def drawn_lines(file):
@@ -266,6 +271,7 @@ MAP_STYLE = {
     },
     "stateful sampler": lambda: {"dataset": Numbers(N, draw), "sampler": StatefulSampler()},
     "tuple indices": lambda: {"dataset": Pairs(N), "sampler": [(n, "a") for n in range(N)]},
+    "tokens": lambda: {"dataset": tokens(), "shuffle": True},
     "saves its draws": lambda: {"dataset": SavesDraws(N, draw), "shuffle": True},
 }
 ONE_READER = {
