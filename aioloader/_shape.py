@@ -60,6 +60,11 @@ class Sharded(IterableDataset[Any]):
         return None
 
     @property
+    def gives_batches(self) -> bool:
+        """Whether a sample is already a batch of rows."""
+        return False
+
+    @property
     def is_balanced(self) -> bool:
         """Whether ranks share the files that do not divide among them."""
         return False

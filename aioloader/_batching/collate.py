@@ -37,6 +37,7 @@ _STOCK: dict[Any, Callable[..., Any]] = {
     float: stock.collate_float_fn,
     int: stock.collate_int_fn,
 }
+_UNCONVERTED = frozenset({str, bytes, int, float, bool, type(None)})
 _ARRAY_TRAITS: tuple[Any, ...] = (type, len, operator.attrgetter("strides"))
 _TENSOR_TRAITS = operator.attrgetter("dtype", "requires_grad", "is_cpu", "layout")
 
@@ -49,6 +50,15 @@ def is_default(collate_fn: Any) -> bool:
         and all(registered.get(kind) is function for kind, function in _STOCK.items())
         and not any(isinstance(kind(), tuple(registered)) for kind in (dict, list, tuple))
     )
+
+
+def _converted(sample: Any) -> Any:
+    """`default_convert`'s result. torch takes a microsecond over each item of a column's list."""
+    if type(sample) is dict:
+        return {key: _converted(value) for key, value in sample.items()}
+    if type(sample) is list and _UNCONVERTED.issuperset(map(type, sample)):
+        return sample.copy()
+    return stock.default_convert(sample)
 
 
 class Gatherable:
@@ -79,6 +89,7 @@ class CollateStep(Step):
         self._fetch_key = derive(key, "fetch")
         default = batching and is_default(options.collate_fn)
         self._collator = Collator(self.buffers) if default else None
+        self._converts = not batching and options.collate_fn is stock.default_convert
 
     def run(self, job: Job, worker: Worker) -> Outcome:
         block = job.block
@@ -87,6 +98,8 @@ class CollateStep(Step):
         small = block.size < LARGE_BYTES
         if self._collator is not None:
             return self.finish(self._collator(samples, block.scratch.get("rows")), small)
+        if self._converts:
+            return self.finish(_converted(samples[0]), small)
         return self.finish(worker.state.collate(samples if self._batching else samples[0]), small)
 
     def gather(self, dataset: Any, block: Block, ints: bool) -> Outcome:

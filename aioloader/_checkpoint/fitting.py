@@ -15,9 +15,9 @@ def check_alike(
     cursor, catalog = saved.cursor, sampling.catalog
     if saved.files not in (catalog.fingerprints() if catalog else [None]):
         raise ValueError(
-            "the state is from other data: a file has been added, removed, renamed or changed, or "
-            "a Mix has other parts or weights, which only a Mix with named parts allows. To start "
-            "an epoch of the new data, use set_epoch() instead"
+            "the state is from other data: a file has been added, removed, renamed or changed, "
+            "Shards has another batch=, or a Mix has other parts or weights, which only a Mix "
+            "with named parts allows. To start an epoch of the new data, use set_epoch() instead"
         )
     shards = cursor.progress.source.shards if cursor else None
     if shards and catalog and shards.shuffled != catalog.shuffled:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aioloader._plan.pieces import Address, PartProgress, Piece, ShardProgress, Tally
+from aioloader._plan.pieces import Address, PartProgress, Piece, Rows, ShardProgress, Stretch, Tally
 
-SINCE_FORMAT_3 = ("part_keys", "balanced", "used", "held_sizes")
+SINCE_FORMAT_3 = ("part_keys", "balanced", "used", "held_sizes", "held_rows")
 
 Stored = dict[str, Any]
 
@@ -31,6 +31,7 @@ def encode(shards: ShardProgress, held: Sequence[Address]) -> Stored:
         "balanced": list(shards.balanced) or None,
         "used": None if used == [part.taken for part in shards.parts] else used,
         "held_sizes": None if sizes.count(1) == len(sizes) else sizes,
+        "held_rows": [_encode_rows(n, a.rows) for n, a in enumerate(held) if a.rows] or None,
     }
 
 
@@ -67,10 +68,22 @@ def decode(more: Stored, stored: Stored) -> tuple[ShardProgress, list[Address]]:
         Address(part=p, round=r, file=f, stamp=stamp, number=n, start=start, end=end, size=size)
         for (p, r, f, stamp, n, start, end), size in zip(fields["held"], sizes, strict=True)
     ]
+    for place, key, stretches in more.get("held_rows", ()):
+        rows = Rows(tuple(map(_decode_stretch, stretches)), key)
+        addresses[place] = addresses[place]._replace(rows=rows)
     for place in stored.get("round_openers", ()):
         addresses[place] = addresses[place]._replace(opens_round=True)
     keys, balanced = tuple(more.get("part_keys", ())), tuple(more.get("balanced", ()))
     return ShardProgress(fields["seed"], fields["shuffled"], parts, keys, balanced), addresses
+
+
+def _encode_rows(place: int, rows: Rows) -> list[Any]:
+    return [place, rows.key, [[s.round, s.file, s.stamp, s.start, s.stop] for s in rows.stretches]]
+
+
+def _decode_stretch(fields: list[Any]) -> Stretch:
+    round, file, stamp, start, stop = fields
+    return Stretch(round=round, file=file, stamp=stamp, start=start, stop=stop)
 
 
 def _encode_pieces(pieces: Sequence[Piece]) -> list[list[Any]]:

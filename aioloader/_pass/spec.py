@@ -12,7 +12,7 @@ from aioloader._engine.protocols import Window
 from aioloader._options import Options
 from aioloader._plan.epochs import Subject
 from aioloader._plan.sampling import Sampling
-from aioloader._shape import Shape, indexed_parts, shape_of
+from aioloader._shape import Shape, indexed_parts, is_sharded, shape_of
 from aioloader._stages import chain
 from aioloader._stages.batched import with_group_windows
 from aioloader._stages.chain import Chain, Function, Ordered
@@ -127,6 +127,12 @@ def _check_sharded(spec: Spec) -> None:
     for name, (given, advice) in unusable.items():
         if given:
             raise ValueError(f"{name} does not apply to this {spec.uncounted}; {advice}")
+    stacks = spec.batching and not spec.stages and collate.is_default(options.collate_fn)
+    if stacks and any(is_sharded(leaf) and leaf.gives_batches for leaf in spec.dataset.leaves):
+        raise ValueError(
+            "Shards(batch=) gives whole batches, which the loader would stack into larger ones; "
+            "give the loader batch_size=None"
+        )
 
 
 def _check_faults(spec: Spec) -> None:

@@ -36,15 +36,18 @@ def _in_parts(addresses: list[Address], dataset: Any) -> list[Any]:
         part: iter(_in_part([a for a in addresses if a.part == part], dataset, part))
         for part in {address.part for address in addresses}
     }
-    return [next(entries[address.part]) for address in addresses]
+    return [entry for address in addresses for entry in next(entries[address.part])]
 
 
-def _in_part(addresses: list[Address], dataset: Any, part: int) -> list[Any]:
+def _in_part(addresses: list[Address], dataset: Any, part: int) -> list[list[Any]]:
+    """Each address's entries: one, or for a batch of rows one a row."""
     entries: list[Any] = [a.start if a.end == INDEXED else a.number for a in addresses]
     if is_sharded(leaf := dataset.leaves[part]):
         entries = list(
             zip([a.name for a in addresses], leaf.record_numbers(addresses), strict=True)
         )
+    pairs = zip(addresses, entries, strict=True)
+    lists: list[list[Any]] = [a.rows.listed() if a.rows else [entry] for a, entry in pairs]
     for label in reversed(dataset.leaf_paths[part]):
-        entries = [(label, entry) for entry in entries]
-    return entries
+        lists = [[(label, entry) for entry in some] for some in lists]
+    return lists

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from aioloader._plan.permutation import Permutation
+from aioloader._plan.permutation import Permutation, mix
 from aioloader._util.seeds import derive
 
 INDEXED = -1
@@ -85,6 +86,36 @@ class Piece(NamedTuple):
         return self._replace(splits=self.splits + split)
 
 
+class Stretch(NamedTuple):
+    """The rows of one file from `start` up to `stop`."""
+
+    round: int
+    file: int
+    stamp: int | None
+    start: int
+    stop: int
+    name: str = ""
+
+
+class Rows(NamedTuple):
+    """What a batch of rows was made from."""
+
+    stretches: tuple[Stretch, ...]
+    key: int | None
+    """It shuffles them. Without it they stay in order."""
+
+    def order(self) -> NDArray[np.int64] | None:
+        if self.key is None:
+            return None
+        count = sum(stretch.stop - stretch.start for stretch in self.stretches)
+        return np.argsort(mix(np.arange(count, dtype=np.uint64), self.key))
+
+    def listed(self) -> list[tuple[str, int]]:
+        """Each row's file and number, in the batch's order."""
+        rows = [(each.name, n) for each in self.stretches for n in range(each.start, each.stop)]
+        return rows if (order := self.order()) is None else [rows[n] for n in order]
+
+
 class Address(NamedTuple):
     """Where to find a sample again, and what it added to its part's `Tally`."""
 
@@ -99,10 +130,13 @@ class Address(NamedTuple):
     name: str = ""
     size: float = 1
     opens_round: bool = False
+    rows: Rows | None = None
+    """Where the sample is a batch of rows. The fields above are then those of its first."""
 
     def __repr__(self) -> str:
         place = f"the record at offset {self.start}" if self.end else f"record {self.number}"
         place = f"index {self.start}" if self.end == INDEXED else place
+        place = f"the batch from row {self.number}" if self.rows else place
         return f"<{place} of {self.name}>"
 
 

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from aioloader._sources.shards.parts import Record, Setting
+from aioloader.datasets._columns import ArrowChunk
 from aioloader.datasets._contents import Contents, Reader
 from aioloader.datasets._downloads import Fetch, Plan, Range
 from aioloader.datasets._format import LARGEST_RECORD, Format, Misread, Wanted
 from aioloader.datasets._parquet_ahead import Ahead
 
 _USUAL_FOOTER = 1 << 14
-_BATCH_BYTES, _MOST_BATCH_ROWS = 1 << 20, 1024
+_BATCH_BYTES = 1 << 20
 _MOST_REPEATED_BYTES = 64 << 20
 """What one batch may grow to if each of its rows repeats a dictionary's largest value."""
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -42,6 +43,9 @@ class _Group(NamedTuple):
 
 
 class Parquet(Format):
+    _most_rows = 1024
+    """How many rows are decoded together."""
+
     def __init__(self, wanted: Wanted, columns: Sequence[str] | None, setting: Setting) -> None:
         super().__init__(wanted)
         self._columns, self._background = columns, setting.background
@@ -60,12 +64,13 @@ class Parquet(Format):
             return Plan([], exact=True)
         return Plan([group.ranges for group in self._groups(self._metadata)], exact=True)
 
+    def _wanted(self, total: int) -> Sequence[int]:
+        return self._piece.span(total) if self._only is None else [a.number for a in self._only]
+
     def _groups(self, metadata: Any) -> Iterator[_Group]:
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         # Some writers leave the footer's own total at 0, and pyarrow does not use it.
-        wanted: Sequence[int] = self._piece.span(sum(group.num_rows for group in groups))
-        if self._only is not None:
-            wanted = [address.number for address in self._only]
+        wanted = self._wanted(sum(group.num_rows for group in groups))
         paths = [metadata.schema.column(n).path for n in range(metadata.num_columns)]
         numbers = [
             number
@@ -114,7 +119,7 @@ class Parquet(Format):
         most = min(
             _BATCH_BYTES * len(group.rows) // (group.size or 1),
             _MOST_REPEATED_BYTES // (group.repeated or 1),
-            _MOST_BATCH_ROWS,
+            self._most_rows,
         )
         for batch in file.iter_batches(1, [group.number], self._columns, use_threads=False):
             fitting = _BATCH_BYTES * batch.num_rows // (batch.get_total_buffer_size() or 1)
@@ -172,6 +177,24 @@ class Parquet(Format):
         if unsupported or "crypt" in str(error).lower():
             return Misread(f"pyarrow cannot read {self._name} at {place}: {error}. Use read=")
         return self._corrupt(place, error)
+
+
+class ParquetChunks(Parquet):
+    """A record holds many rows, as pyarrow has them. `only` gives the first and the last wanted."""
+
+    _most_rows = 1 << 16
+
+    def _wanted(self, total: int) -> Sequence[int]:
+        if self._only is None:
+            return self._piece.span(total)
+        return range(self._only[0].number, self._only[-1].number + 1)
+
+    def _rows(self, batches: Iterator[Any], group: _Group) -> Iterator[Iterator[Record]]:
+        for first, batch in self._numbered(batches, group):
+            some = _among(group.wanted, range(first, first + batch.num_rows))
+            if some:
+                chunk = ArrowChunk(batch, self._name, first).cut(some[0], some[-1] + 1)
+                yield iter([(some[0], 0, 0, chunk)])
 
 
 def _opened(source: Any, metadata: Any, buffer_bytes: int) -> Any:

@@ -12,11 +12,13 @@ from typing import IO, Any
 
 from obstore.store import ObjectStore
 
+from aioloader._options import check_int
 from aioloader._plan.pieces import Address, Piece
 from aioloader._shape import Retrying, Sharded
 from aioloader._sources.shards.background import Background
 from aioloader._sources.shards.parts import Part, Reading, Record, Setting
 from aioloader._sources.shards.sharded import iterate
+from aioloader._util.seeds import derive
 from aioloader.datasets._cache import Cache
 from aioloader.datasets._contents import Contents, OnDisk, check_stamp
 from aioloader.datasets._downloads import Downloader
@@ -50,13 +52,14 @@ class Shards(Sharded, Retrying):
         read: A generator function that is given each file, open in binary mode, and yields its
             samples. Without it, a file's suffix says how to read it.
         columns: The Parquet columns to download. By default, all.
+        batch: For Parquet, make a sample of this many rows: a dict of tensors and lists by column.
         cache: A local folder that keeps what is downloaded. Processes may share it.
         cache_bytes: The most that the cache may hold. By default it grows until the disk is full.
         retry_for: The seconds for which a store that throttles, fails or has gone is tried again.
         balance: Have several ranks share each file that is left over when files are dealt in turn.
     """
 
-    _balance = False  # A pickle from before this argument has no such attribute.
+    _balance, _batch = False, 0  # A pickle from before these arguments has no such attributes.
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class Shards(Sharded, Retrying):
         store: ObjectStore | None = None,
         read: Callable[[IO[bytes]], Iterable[Any]] | None = None,
         columns: Iterable[str] | None = None,
+        batch: int | None = None,
         cache: _Name | None = None,
         cache_bytes: int | None = None,
         retry_for: float = RETRY_FOR,
@@ -74,11 +78,14 @@ class Shards(Sharded, Retrying):
             raise TypeError(f"balance must be True or False, not {balance!r}")
         self._balance = balance
         self._read, self._columns = _checked_read(read), _checked_columns(columns)
-        if read is not None and columns is not None:
-            raise ValueError("columns= is for Parquet files, and read= replaces their reader")
+        check_int("batch", batch, least=1, optional=True)
+        self._batch = int(batch or 0)
+        for_parquet = "batch=" if batch else "columns=" if columns is not None else None
+        if read is not None and for_parquet:
+            raise ValueError(f"{for_parquet} is for Parquet files, and read= replaces their reader")
         self._catalog = Catalog(source, store, Patience.of(retry_for))
         if read is None:
-            _check_suffixes(self._catalog.keys, self._columns)
+            _check_suffixes(self._catalog.keys, for_parquet)
         self._cache = Cache.of(cache, cache_bytes)
         self._contents: int | None = None
 
@@ -88,7 +95,12 @@ class Shards(Sharded, Retrying):
 
     @property
     def identity(self) -> int:
-        return self._catalog.identity
+        names = self._catalog.identity
+        return derive(names, "batch", self._batch) if self._batch else names
+
+    @property
+    def gives_batches(self) -> bool:
+        return bool(self._batch)
 
     @property
     def is_balanced(self) -> bool:
@@ -111,7 +123,7 @@ class Shards(Sharded, Retrying):
         self._contents = None
 
     def open_part(self, setting: Setting) -> Part:
-        return _Files(self._catalog, self._cache, setting, self._format)
+        return _Files(self._catalog, self._cache, setting, self._format, self._batch)
 
     def record_numbers(self, addresses: Sequence[Address]) -> list[int]:
         """The number of each record in its file, from 0. For plain JSONL, that reads the file."""
@@ -138,9 +150,9 @@ class Shards(Sharded, Retrying):
             return Custom(wanted, self._read, setting.draws(wanted.piece))
         kind, compression = _kind_of(key)
         if kind == "parquet":
-            from aioloader.datasets._parquet import Parquet  # needs an optional package
+            from aioloader.datasets._parquet import Parquet, ParquetChunks  # It needs pyarrow.
 
-            return Parquet(wanted, self._columns, setting)
+            return (ParquetChunks if self._batch else Parquet)(wanted, self._columns, setting)
         return {"tar": Tar, "json": JsonObjects}.get(kind, JsonLines)(wanted, compression)
 
     def _count_retries(self) -> int:
@@ -163,7 +175,9 @@ class _Files(Part):
         cache: Cache | None,
         setting: Setting,
         format_of: Callable[[Wanted, str, Setting], Format],
+        batch: int = 0,
     ) -> None:
+        self.batch = batch
         self._catalog, self._setting, self._format_of = catalog, setting, format_of
         self.lanes = _SHUFFLED_LANES if setting.shuffled else 1
         self._downloader = Downloader(setting.background, cache, self.lanes, setting.most_bytes)
@@ -213,11 +227,12 @@ def _kind_of(key: str) -> tuple[str, str | None]:
     return ("tar", "gz") if suffix[0] == ".tgz" else (suffix[1] or "parquet", suffix[2])
 
 
-def _check_suffixes(keys: Sequence[str], columns: Sequence[str] | None) -> None:
+def _check_suffixes(keys: Sequence[str], for_parquet: str | None) -> None:
+    """`for_parquet` names an argument that was given and that no other format takes."""
     for key in {key[-_LONGEST_SUFFIX:].lstrip(string.digits): key for key in keys}.values():
         kind, _ = _kind_of(key)
-        if kind != "parquet" and columns is not None:
-            raise ValueError(f"columns= is for Parquet files, and {key} is not one")
+        if kind != "parquet" and for_parquet:
+            raise ValueError(f"{for_parquet} is for Parquet files, and {key} is not one")
         if kind == "parquet" and importlib.util.find_spec("pyarrow") is None:
             raise ModuleNotFoundError(
                 "Parquet files need pyarrow; install aioloader with its [parquet] extra",

@@ -6,12 +6,13 @@ Exits non-zero if a row could not be measured.
 import sys
 
 from .. import lines, publish
-from . import costs, parquet, tar
+from . import costs, parquet, tables, tar
 
 ROWS: lines.Rows = {
     "jpegs": tar.jpegs,
     "bytes": tar.plain,
     "parquet": parquet.text,
+    "tables": tables.batches,
     "share": costs.share,
     "resume": costs.resume,
     "start": costs.start,

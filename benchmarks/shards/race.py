@@ -66,14 +66,14 @@ def race(
         for side in range(len(sides))[:: -1 if turn % 2 else 1]:
             rounds[side].append(in_child(partial(rates, *sides[side])))
     limit, steady, theirs = ([each.steady for each in side] for side in rounds)
-    yield Line(f"{what}: `Shards` and {best}", _compared(steady, theirs))
+    yield Line(f"{what}: `Shards` and {best}", compared(steady, theirs))
     if we_warm > WARM_SECONDS:
         early = [each.warming for each in rounds[1]]
-        yield Line(f"The same, over the first {we_warm:g} s of `Shards`", _compared(early, theirs))
-    yield Line("`Shards` and a bare loop", _compared(steady, limit))
+        yield Line(f"The same, over the first {we_warm:g} s of `Shards`", compared(early, theirs))
+    yield Line("`Shards` and a bare loop", compared(steady, limit))
 
 
-def _compared(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def compared(ours: Sequence[float], theirs: Sequence[float]) -> str:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return (
         f"{statistics.median(ours):,.0f} and {statistics.median(theirs):,.0f} a second; ratio "

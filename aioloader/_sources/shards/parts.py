@@ -90,6 +90,8 @@ class Part(ABC):
     """How many pieces are drawn from at once."""
     ahead = 0
     """How many more are opened before their turn."""
+    batch = 0
+    """If this is set, a record holds a `Chunk` of rows, and a sample is this many rows."""
 
     @abstractmethod
     def open(self, piece: Piece, only: Sequence[Address] | None) -> Reading:

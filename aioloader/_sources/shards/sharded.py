@@ -20,7 +20,8 @@ from aioloader._rng.contexts import RngContext
 from aioloader._shape import Sharded, is_sharded, is_stream
 from aioloader._sources.shards.background import Background, Stopped
 from aioloader._sources.shards.fetching import FetchingReading
-from aioloader._sources.shards.interleave import Interleaver, Sample, Share, WeightedPart
+from aioloader._sources.shards.interleave import Interleaver
+from aioloader._sources.shards.lanes import Sample, Share, WeightedPart
 from aioloader._sources.shards.parts import (
     Broken,
     Fetch,
@@ -144,7 +145,9 @@ class ShardStep(Step):
             saved = dict(zip(fetched.positions, fetched.indices, strict=True))
             again = reader.reopen([address for at, address in saved.items() if at in needed])
         self._samples = reader.samples()
-        self._kept = {at: (at, saved[at]._replace(name=a.name), value) for at, a, value in again}
+        self._kept = {
+            at: (at, saved[at]._replace(name=a.name, rows=a.rows), value) for at, a, value in again
+        }
         return reader
 
     def _take(self, reader: Interleaver, count: int) -> tuple[list[Sample], Reached]:
