@@ -28,10 +28,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from aioloader import _conversion
 from aioloader._batching.by_budget import Budget
-from aioloader._checkpoint import formats
-from aioloader._checkpoint.elastic import shared_out
+from aioloader._checkpoint import all_ranks, formats
 from aioloader._checkpoint.fitting import fitted
-from aioloader._checkpoint.named_parts import with_these_parts
 from aioloader._checkpoint.tallies import sources_of
 from aioloader._compat import lightning
 from aioloader._options import Auto, Catch, check_int
@@ -397,7 +395,7 @@ class AioLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been delivered so far, as a small dict. It changes nothing."""
-        return formats.encode(self._checkpoint())
+        return all_ranks.for_caller(lambda: formats.encode(self._checkpoint()))
 
     def _checkpoint(self) -> Checkpoint:
         """Unlike its stored form, this costs the same however much the stages hold."""
@@ -416,12 +414,7 @@ class AioLoader(DataLoader[T_co]):
         sampling, awaited = spec.sampling, bool(spec.shape.awaited)
         if spec.shape.sharded:
             spec.dataset.look_again()
-        if isinstance(state_dict, list | tuple) and spec.shape.sharded:
-            saved = shared_out(
-                [with_these_parts(formats.decode(s), spec) for s in state_dict], spec
-            )
-        else:
-            saved = with_these_parts(formats.decode(state_dict), spec)
+        saved = all_ranks.chosen(state_dict, spec)
         saved = fitted(saved, sampling, spec.options, self._length(spec), awaited)
         # Where this rank has read all its files, others may have more to read.
         stay = spec.shape.sharded and sampling.split and not sampling.endless

@@ -20,6 +20,18 @@ def holds_a_batch() -> bool:
     return bool(getattr(_of_caller("on_save_checkpoint", "_data_fetcher"), "batches", None))
 
 
+def ranks_saving() -> int:
+    """How many ranks are saving a checkpoint together, if the caller is Lightning. Otherwise 0.
+
+    `Trainer.save_checkpoint` ends in a barrier, but a rank that has raised may save alone.
+    """
+    if _of_caller("on_exception", "save_on_exception") is not None:
+        return 0
+    if _of_caller("on_save_checkpoint", "_combined_loader") is None:
+        return 0
+    return int(_of_caller("save_checkpoint", "world_size") or 0)
+
+
 def reads_ahead_of(loader: object) -> bool:
     """Whether the caller is in a Lightning loop that holds the batch after its current one."""
     for fetcher in _of_callers(("run", "advance"), "_data_fetcher"):

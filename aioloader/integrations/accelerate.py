@@ -6,7 +6,7 @@ import itertools
 import os
 import warnings
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -16,13 +16,15 @@ from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
 from aioloader import AioLoader
-from aioloader._checkpoint import formats
+from aioloader._checkpoint import all_ranks, formats
 from aioloader._plan.checkpoint import Checkpoint
 from aioloader._plan.origins import Contents
+from aioloader._shape import is_sharded
 
 __all__ = ["PreparedLoader", "prepare"]
 
 _END = object()
+_KEYS = {"loader", "finished"}
 _hooked: weakref.WeakSet[Accelerator] = weakref.WeakSet()
 
 
@@ -76,7 +78,7 @@ class PreparedLoader(DataLoader[Any]):
         self.remainder = -1
         """How many of the last gathered samples are real: 0 for all, -1 if it is not known."""
         self.total_batch_size: int | None = None
-        self._process = accelerator.process_index
+        self._process, self._processes = accelerator.process_index, accelerator.num_processes
         self._seen: dict[str, Any] | None = None
         self._contents: Contents | None = None
         self._upcoming_epoch: int | None = None
@@ -238,35 +240,57 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the program has received so far."""
+        return all_ranks.for_caller(self._state)
+
+    def _state(self) -> dict[str, Any]:
         if self._seen is not None and isinstance(self._seen["loader"], Checkpoint):
             return {**self._seen, "loader": formats.encode(self._seen["loader"])}
         if self._seen is not None:
             return copy.deepcopy(self._seen)
         return {"loader": self.loader.state_dict(), "finished": None}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state_dict`."""
-        if not isinstance(state_dict, Mapping) or set(state_dict) != {"loader", "finished"}:
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from `state_dict`, or from a list of all processes' states."""
+        listed = isinstance(state_dict, list | tuple)
+        states: Any = state_dict if listed else all_ranks.states_in(state_dict) or [state_dict]
+        if not (states and all(isinstance(s, Mapping) and s.keys() >= _KEYS for s in states)):
             raise ValueError(
                 "this is not the state of a prepared loader; load a plain AioLoader's state "
                 "into the .loader attribute"
             )
-        self.loader.load_state_dict(state_dict["loader"])
-        self._seen = copy.deepcopy(dict(state_dict))
-        self._upcoming_epoch = state_dict["loader"]["epoch"]
-        self._finished_epoch, self._nothing_left = state_dict["finished"], False
+        inner, ends = [state["loader"] for state in states], {s["finished"] for s in states}
+        self.loader.load_state_dict(inner[0] if len(inner) == 1 else {"ranks": inner})
+        loaded = all_ranks.own(self.loader.state_dict)
+        self._finished_epoch, self._nothing_left = ends.pop() if len(ends) == 1 else None, False
+        self._seen = {"loader": loaded, "finished": self._finished_epoch}
+        self._upcoming_epoch = min(state["epoch"] for state in inner)
 
     def save(self, folder: str | os.PathLike[str], number: int = 0) -> None:
         """Write the state into a checkpoint folder, where each process has its own file."""
-        torch.save(self.state_dict(), _state_file(folder, number, self._process))
+        facts = {"processes": self._processes, "shuffled": self.loader._shuffles_files}
+        torch.save(self._state() | facts, _state_file(folder, number, self._process))
 
     def load(self, folder: str | os.PathLike[str], number: int = 0) -> bool:
         """Take up what `save` wrote. Return False if the folder holds no such state."""
-        for process in (self._process, 0):  # there may be more processes now
-            if (path := _state_file(folder, number, process)).exists():
-                self.load_state_dict(torch.load(path, weights_only=True))
-                return True
-        return False
+        if states := self._saved(folder, number):
+            self.load_state_dict(states)
+        return bool(states)
+
+    def _saved(self, folder: str | os.PathLike[str], number: int) -> list[dict[str, Any]]:
+        """This process's state, or all where files must be dealt to another number of them."""
+
+        def read(*processes: int) -> Iterator[dict[str, Any]]:
+            paths = (_state_file(folder, number, process) for process in processes)
+            return (torch.load(path, weights_only=True) for path in paths if path.exists())
+
+        # Process 0's file says how many there were, since an earlier run may have left more files.
+        if (first := next(read(0, self._process), None)) is None:
+            return []
+        cursor = first["loader"]["cursor"]
+        count = first.get("processes", cursor["world"] if cursor else self._processes)
+        if count != self._processes and is_sharded(self.loader.dataset):
+            return list(read(*range(count)))
+        return [next(read(self._process % count), first)]
 
     def __enter__(self) -> Self:
         return self

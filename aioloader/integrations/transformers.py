@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch.utils.data import RandomSampler
-from torch.utils.data.dataloader import _InfiniteConstantSampler
 from transformers import Trainer
 
 from aioloader import AioLoader
+from aioloader._checkpoint import formats
+from aioloader._shape import is_sharded, is_stream
 from aioloader.integrations.accelerate import PreparedLoader
 
 __all__ = ["AioTrainer", "AioTrainerMixin"]
@@ -37,7 +38,7 @@ class AioTrainerMixin(_Base):
 
     Args:
         loader_options: AioLoader's keyword arguments, such as `transform` and `retries`.
-        eval_loader_options: Used instead of those to evaluate and predict, if given.
+        eval_loader_options: Used to evaluate and predict. By default, those without `budget`.
     """
 
     def __init__(
@@ -54,6 +55,8 @@ class AioTrainerMixin(_Base):
             )
         self.loader_options = _checked("loader_options", loader_options or {})
         self.eval_loader_options = self.loader_options
+        if "budget" in self.loader_options:  # It would put predictions in another order.
+            self.eval_loader_options = {**self.loader_options, "budget": None}
         if eval_loader_options is not None:
             self.eval_loader_options = _checked("eval_loader_options", eval_loader_options)
         self._training_loader: _TrainerLoader | None = None
@@ -78,7 +81,7 @@ class AioTrainerMixin(_Base):
         else:
             collate = self._get_collator_with_removed_columns(collate, description=description)
         options: dict[str, Any] = {
-            "batch_size": batch_size,
+            "batch_size": 1 if given.get("budget") else batch_size,
             "collate_fn": collate,
             "num_workers": args.dataloader_num_workers or None,
             "pin_memory": args.dataloader_pin_memory and args.device.type not in ("cpu", "mps"),
@@ -87,13 +90,28 @@ class AioTrainerMixin(_Base):
             "in_order": args.dataloader_in_order or not is_training,
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
-        if not isinstance(AioLoader(dataset).sampler, _InfiniteConstantSampler):
+        if not is_stream(dataset):
             sampler = sampler_fn(dataset) if sampler_fn else None
             options |= _sampling(sampler, dataset, args.dataloader_drop_last)
-        loader = _TrainerLoader(self.accelerator, AioLoader(dataset, **{**options, **given}))
+        elif is_training and is_sharded(dataset):
+            options["shuffle"] = args.train_sampling_strategy != "sequential"
+        if is_training and args.world_size > 1 and given.get("steps") is None:
+            options["steps"] = self._steps_for(dataset, {**options, **given})
+        loader = _TrainerLoader(self.accelerator, AioLoader(dataset, **(options | given)))
         if is_training:
             self._training_loader = loader
         return loader
+
+    def _steps_for(self, dataset: Any, options: dict[str, Any]) -> int | None:
+        """Where ranks could run out at different steps, the whole run is one pass."""
+        if options.get("shard") is False or not options.get("even", True):
+            return None
+        unsplit: dict[str, Any] = {**options, "shard": None}
+        uncounted = AioLoader(dataset, **unsplit)._spec().uncounted
+        return self._whole_run() if uncounted else None
+
+    def _whole_run(self) -> int | None:
+        return max(0, self.args.max_steps) * self.args.gradient_accumulation_steps or None
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -102,6 +120,8 @@ class AioTrainerMixin(_Base):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._resumed_folder = checkpoint
+        if checkpoint and self._training_loader is not None and not self.args.ignore_data_skip:
+            self._training_loader.go_on_as_in(checkpoint, self._whole_run())
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -128,10 +148,18 @@ class _TrainerLoader(PreparedLoader):
     _resumed_epoch: int | None = None
     _epoch_offset = 0
 
+    def go_on_as_in(self, folder: str, steps: int | None) -> None:
+        """Keep what the Trainer chose for the run that saved `folder`: its order and its pass."""
+        for saved in self._saved(folder, 0)[:1]:
+            self.loader._shuffles_files &= saved.get("shuffled", False)
+            cursor = formats.decode(saved["loader"]).cursor
+            if cursor and cursor.counts_steps and self.loader.steps is None:
+                self.loader.steps = steps
+
     def resume(self, folder: str) -> bool:
         if not self.load(folder):
             return False
-        state = self.state_dict()
+        state = self._state()
         finished = state["finished"]
         self._resumed_epoch = state["loader"]["epoch"] if finished is None else finished
         return True

@@ -200,7 +200,7 @@ def test_gather_for_metrics_gives_each_sample_once_in_order(ranks):
         assert rank["gathered"] == {str(n): list(range(n)) for n in (1, 7, 10, 12)}
 
 
-@pytest.mark.parametrize("how", ["unseeded", "seeded", "stream", "sampler"])
+@pytest.mark.parametrize("how", ["unseeded", "seeded", "stream", "sampler", "window", "mix"])
 def test_every_rank_resumes_exactly(ranks, how):
     for rank in ranks:
         got, expected = rank["resumed"][how]

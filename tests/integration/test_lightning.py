@@ -148,9 +148,10 @@ def test_fabric_resumed_at_the_end_of_epoch_0_has_an_empty_pass_first(tmp_path):
     assert [flat(resumed), flat(resumed)] == [[], flat(loader)]
 
 
-def test_fabric_resumes_on_two_ranks(ranks):
+@pytest.mark.parametrize("how", ["fabric_resumed", "fabric_all_ranks"])
+def test_fabric_resumes_on_two_ranks(ranks, how):
     for rank in ranks:
-        resumed, expected = rank["fabric_resumed"]
+        resumed, expected = rank[how]
         assert resumed == expected
         assert len(resumed) == 20
 
@@ -174,6 +175,14 @@ def test_ddp_resumes_from_the_middle_of_an_epoch(ranks, how):
     for rank in ranks:
         whole, resumed = rank["trained"][how], rank["resumed"][how]
         assert resumed["epochs"] == [whole["epochs"][1][4:]]
+        assert resumed["weights"] == whole["weights"]
+
+
+@pytest.mark.parametrize("how", ["window", "mix"])
+def test_ddp_resumes_where_each_rank_has_a_state_of_its_own(ranks, how):
+    for rank in ranks:
+        whole, resumed = rank["own_states"][how]
+        assert resumed["epochs"] == [whole["epochs"][1][4:]] and len(resumed["epochs"][0]) == 8
         assert resumed["weights"] == whole["weights"]
 
 

@@ -11,8 +11,17 @@ from transformers import (
     Seq2SeqTrainingArguments,
 )
 
+from aioloader import Budget, Mix
 from aioloader.integrations.transformers import AioTrainer, AioTrainerMixin
-from tests.integration.jobs import Indices, Placed, assert_shared_out, forks, indices, run_job
+from tests.integration.jobs import (
+    Indices,
+    Placed,
+    assert_shared_out,
+    forks,
+    indices,
+    mixed,
+    run_job,
+)
 from tests.integration.jobs.transformers_ranks import (
     Recorder,
     arguments,
@@ -107,6 +116,45 @@ def test_resume_of_a_stream_that_has_started_again(tmp_path):
         assert resumed["seen"] == whole["seen"][2 * step :]
 
 
+def test_a_mix_is_shuffled_unless_the_strategy_is_sequential(tmp_path):
+    whole = train(tmp_path / "whole", Mix([range(8)]), max_steps=8)
+    assert_shared_out([[whole["seen"][:8], whole["seen"][8:]]], 8)
+    resumed = train(
+        tmp_path / "again", Mix([range(8)]), tmp_path / "whole/checkpoint-3", max_steps=8
+    )
+    assert resumed == {"seen": whole["seen"][6:], "weight": whole["weight"]}
+    plain = train(tmp_path, Mix([range(8)]), max_steps=4, train_sampling_strategy="sequential")
+    assert indices(plain["seen"]) == list(range(8))
+
+
+@pytest.mark.parametrize("step", [1, 4])
+def test_an_unshuffled_run_from_before_the_trainer_shuffled_goes_on_as_it_was(tmp_path, step):
+    data = Mix([range(8)])
+    whole = train(tmp_path, data, max_steps=9, train_sampling_strategy="sequential")
+    state = torch.load(path := tmp_path / f"checkpoint-{step}/aioloader_0_process_0.bin")
+    torch.save({key: state[key] for key in ("loader", "finished")}, path)
+    resumed = train(tmp_path / "again", data, path.parent, max_steps=9)
+    assert resumed["seen"] == whole["seen"][2 * step :]
+    twice = train(tmp_path / "twice", data, tmp_path / "again/checkpoint-5", max_steps=9)
+    assert twice["seen"] == whole["seen"][10:]
+
+
+def test_a_budget_makes_the_training_batches_and_leaves_predictions_in_order(tmp_path):
+    def make():
+        budget = Budget(12, size=lambda row: 1 + int(row["labels"]) % 4, window=8)
+        options = {"transform": as_features, "budget": budget}
+        args = arguments(tmp_path, max_steps=6)
+        return AioTrainer(Recorder(), args, train_dataset=Indices(16), loader_options=options)
+
+    whole, resumed = make(), make()
+    batches = [batch["labels"] % 4 + 1 for batch in make().get_train_dataloader()]
+    assert all(len(b) * b.max() <= 12 for b in batches) and max(map(len, batches)) > 2
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert resumed.model.seen == whole.model.seen[len(batches[0]) + len(batches[1]) :]
+    assert whole.predict(Indices(9)).label_ids.tolist() == list(range(9))
+
+
 def test_checkpoint_without_a_position_is_skipped_through(tmp_path):
     whole = train(tmp_path, Indices(8))
     (tmp_path / "checkpoint-5/aioloader_0_process_0.bin").unlink()
@@ -168,6 +216,18 @@ def test_two_ranks_resume_exactly(ranks):
         left = rank["whole"]["seen"][10:]
         assert rank["resumed"] == {"seen": left, "weight": rank["whole"]["weight"]}
         assert sorted(rank["reads"]) == sorted(indices(left))
+
+
+def test_two_ranks_share_a_mix_for_max_steps_and_resume_exactly(ranks):
+    assert len({n for rank in ranks for n in indices(rank["mix"][0]["seen"])}) == 32
+    for whole, resumed in (rank["mix"] for rank in ranks):
+        assert resumed == {"seen": whole["seen"][6:], "weight": whole["weight"]}
+
+
+def test_one_process_goes_on_with_what_two_ranks_left_of_a_mix(ranks, tmp_path):
+    before = [n for rank in ranks for n in rank["mix"][0]["seen"][:6]]
+    after = train(tmp_path, mixed(), f"{ranks[0]['folder']}/mix/checkpoint-3", max_steps=13)
+    assert sorted(indices(before + after["seen"])) == list(range(32))
 
 
 def test_two_ranks_predict_each_sample_once_in_order(ranks):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from aioloader import AioLoader
+from aioloader import AioLoader, Mix
 from tests.support import PROGRAM_PATIENCE, ROOT, flat
 
 forks = []
@@ -144,3 +144,8 @@ class Placed:
     def to(self, device):
         self.device = str(device)
         return self
+
+
+def mixed():
+    """A dataset of which each rank has a position of its own."""
+    return Mix([Indices(16), range(16, 32)])

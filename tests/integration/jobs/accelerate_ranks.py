@@ -2,9 +2,9 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DistributedSampler
 
-from aioloader import AioLoader
+from aioloader import AioLoader, Shuffle
 from aioloader.integrations.accelerate import prepare
-from tests.integration.jobs import Indices, augment, report, train_two_epochs
+from tests.integration.jobs import Indices, augment, mixed, report, train_two_epochs
 from tests.support import AsyncStream, flat
 
 accelerator = Accelerator(cpu=True)
@@ -68,6 +68,10 @@ results["resumed"] = {
     "unseeded": resumed(lambda: prepared(Indices(24), shuffle=True, transform=augment)),
     "seeded": resumed(lambda: prepared(Indices(24), shuffle=True, transform=augment, seed=2)),
     "stream": resumed(lambda: prepared(AsyncStream(24), transform=augment, seed=2)),
+    "window": resumed(lambda: prepared(Indices(24), transform=[Shuffle(5), augment], seed=2)),
+    "mix": resumed(
+        lambda: prepared(mixed(), shuffle=True, transform=[Shuffle(5)], steps=4, seed=2)
+    ),
     "sampler": resumed(lambda: prepared(Indices(24), sampler=DistributedSampler(range(24)))),
 }
 results["refusals"] = [refusal(even_batches=False), refusal(split_batches=True)]

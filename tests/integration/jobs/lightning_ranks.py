@@ -1,9 +1,12 @@
+from functools import partial
+
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from aioloader import AioLoader
-from tests.integration.jobs import Indices, augment, report, train_two_epochs
+from aioloader import AioLoader, Shuffle
+from aioloader.integrations.distributed import AllRanks
+from tests.integration.jobs import Indices, augment, mixed, report, train_two_epochs
 from tests.support import AsyncStream, flat
 
 
@@ -59,18 +62,26 @@ def shuffled(**options):
     return AioLoader(Indices(24), 4, shuffle=True, transform=augment, **options)
 
 
-def resume_in_fabric(fabric, path, step):
+def windowed(dataset, **options):
+    return AioLoader(dataset, 4, True, seed=5, transform=[Shuffle(5), augment], **options)
+
+
+def seeded(**options):
+    return shuffled(seed=5, **options)
+
+
+def resume_in_fabric(fabric, path, step, make=seeded, wrap=lambda loader: loader):
     """Return the rest of three epochs after `step`, from a resumed loader and from the first."""
-    loader, whole = shuffled(seed=5, shard=True), []
+    loader, whole = make(shard=True), []
     batches = fabric.setup_dataloaders(loader, use_distributed_sampler=False)
     for _ in range(3):
         for batch in batches:
             whole += batch.tolist()
             if len(whole) == 4 * step:
-                fabric.save(path, {"loader": loader})
-    loader = shuffled(seed=5, shard=True)
+                fabric.save(path, {"loader": wrap(loader)})
+    loader = make(shard=True)
     batches = fabric.setup_dataloaders(loader, use_distributed_sampler=False)
-    fabric.load(path, {"loader": loader})
+    fabric.load(path, {"loader": wrap(loader)})
     return flat(flat(batches) for _ in range(step // len(loader), 3)), whole[4 * step :]
 
 
@@ -85,6 +96,14 @@ if __name__ == "__main__":
     resumed = {
         "default": fit(shuffled(), resume="default/step=4.ckpt", **ddp),
         "seed": fit(shuffled(seed=5), resume="seed/step=4.ckpt", **ddp),
+    }
+    own = {"window": partial(windowed, Indices(24)), "mix": partial(windowed, mixed(), steps=3)}
+    own_states = {
+        name: [
+            fit(make(shard=True), name, **ddp),
+            fit(make(shard=True), resume=f"{name}/step=4.ckpt", **ddp),
+        ]
+        for name, make in own.items()
     }
     split = AioLoader(AsyncStream(8), 2, shard=True)
     stream = fit(split, use_distributed_sampler=False, **ddp)["epochs"]
@@ -102,6 +121,8 @@ if __name__ == "__main__":
         trained=results,
         stream=stream,
         fabric_resumed=resume_in_fabric(fabric, "fabric.ckpt", 4),
+        fabric_all_ranks=resume_in_fabric(fabric, "all.ckpt", 4, own["mix"], AllRanks),
+        own_states=own_states,
         resumed=resumed,
         validated=model.validated,
         predicted=torch.cat(predicted).tolist(),

@@ -1,8 +1,10 @@
+import os
+
 import torch
 from transformers import TrainingArguments
 
 from aioloader.integrations.transformers import AioTrainer
-from tests.integration.jobs import Indices, augment, report
+from tests.integration.jobs import Indices, augment, mixed, report
 
 
 class Recorder(torch.nn.Module):
@@ -59,5 +61,16 @@ if __name__ == "__main__":
     dataset = Indices(16)
     resumed = train("resumed", dataset, "whole/checkpoint-5", ddp_backend="gloo")
     predicted = make_trainer("predict", None, ddp_backend="gloo").predict(Indices(9))
-    report(whole=whole, resumed=resumed, reads=dataset.reads, labels=predicted.label_ids.tolist())
+    mix = [
+        train(folder, mixed(), checkpoint, max_steps=8, ddp_backend="gloo")
+        for folder, checkpoint in [("mix", None), ("resumed", "mix/checkpoint-3")]
+    ]
+    report(
+        mix=mix,
+        folder=os.getcwd(),
+        whole=whole,
+        resumed=resumed,
+        reads=dataset.reads,
+        labels=predicted.label_ids.tolist(),
+    )
     torch.distributed.destroy_process_group()
