@@ -144,7 +144,7 @@ def can_reach(store: object) -> bool:
 class Bucket:
     """An `S3Store` as botocore sees it. Keys are relative to the store's prefix."""
 
-    def __init__(self, store: S3Store) -> None:
+    def __init__(self, store: S3Store, attempts: int = 1) -> None:
         config: dict[str, Any] = dict(store.config)
         provider: Any = store.credential_provider
         self._name, self._prefix = config["bucket"], f"{store.prefix}/" if store.prefix else ""
@@ -152,6 +152,7 @@ class Bucket:
             os.getpid(),
             provider and provider.name,
             is_anonymous(store),
+            attempts,
             region_name=config.get("region") or _given("AWS_REGION"),
             endpoint_url=endpoint_of(store),
             aws_access_key_id=config.get("access_key_id"),
@@ -178,13 +179,13 @@ class Bucket:
 
 
 @functools.lru_cache(maxsize=8)
-def _client(pid: int, profile: str | None, anonymous: bool, **arguments: Any) -> Any:
+def _client(pid: int, profile: str | None, anonymous: bool, attempts: int, **arguments: Any) -> Any:
     """`pid` keeps a forked child off its parent's connections."""
     from botocore import UNSIGNED
     from botocore.config import Config
 
     signing = {"signature_version": UNSIGNED} if anonymous else {}
-    config = Config(retries={"total_max_attempts": 1}, read_timeout=STALL_SECONDS, **signing)
+    config = Config(retries={"total_max_attempts": attempts}, read_timeout=STALL_SECONDS, **signing)
     with _as_os_errors():
         return Profile(profile).session.create_client("s3", config=config, **arguments)
 

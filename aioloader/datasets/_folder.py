@@ -71,7 +71,7 @@ class ObjectFolder(Dataset[Any], Retrying):
             self.targets = [self.class_to_idx[_class_of(key)] for key in self.keys]
 
     def _open_link(self, url: str) -> None:
-        link = Link.of(url)
+        link = Link.checked(url)
         try:
             self.store = open_url(url)
             self._needs_link = not (link.is_plain and isinstance(self.store, HTTPStore))

@@ -23,6 +23,7 @@ from aioloader.datasets._stores import NO_RETRIES, check_process, is_inherited, 
 
 _URL = re.compile(r"([^/]*)//(?:([^/?#]*)@)?([^/?#]*)/?([^?#]*)(\?[^#]*)?")
 """`urlsplit` takes a tenth of a second over 10,000 names."""
+_ROOT = re.compile(r"https?://(\[.*\]|[^:]+)(:\d*)?/")
 _SENT_AS_IS = string.punctuation.translate(dict.fromkeys(b'"<>'))
 _SIGNING = re.compile(
     r"(x-amz-(?!version).*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy"
@@ -53,6 +54,16 @@ class Link(NamedTuple):
         assert parts is not None
         scheme, login, host, path, query = parts.groups("")
         return cls(f"{scheme.lower()}//{host}/", login, path, query)
+
+    @classmethod
+    def checked(cls, url: str) -> "Link":
+        """Where a password has a stray separator, its start is taken for the port."""
+        if not _ROOT.fullmatch((link := cls.of(url)).root):
+            raise ValueError(
+                "a link needs a host, and a number for its port. In a password, write / as %2F, "
+                "? as %3F and # as %23"
+            )
+        return link
 
     @property
     def url(self) -> str:

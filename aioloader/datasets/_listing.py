@@ -13,6 +13,7 @@ from aioloader.datasets._messages import STORE_ERRORS, explain, name_of, reason_
 from aioloader.datasets._stores import check_process
 
 _ASKED_TOGETHER = 32
+_ATTEMPTS_A_PAGE = 4
 
 
 class Listing(NamedTuple):
@@ -23,7 +24,7 @@ class Listing(NamedTuple):
 
 
 def listing(store: ObjectStore, folder: str, *, deep: bool, folders: bool = False) -> Listing:
-    """One attempt. `folder` is empty or ends in a slash. Without `deep`, deeper keys may lack."""
+    """`folder` is empty or ends in a slash. Without `deep`, deeper keys may be left out."""
     check_process()
     try:
         try:
@@ -33,7 +34,7 @@ def listing(store: ObjectStore, folder: str, *, deep: bool, folders: bool = Fals
         if isinstance(store, LocalStore):
             return _exact(_walked(Path(store.prefix or "/"), folder), folder)
         if _aws.can_reach(store):
-            found = _aws.Bucket(store).list(folder)  # type: ignore[arg-type]
+            found = _aws.Bucket(store, _ATTEMPTS_A_PAGE).list(folder)  # type: ignore[arg-type]
             return _exact({key: (size, tag) for key, size, tag in found}, folder)
     except STORE_ERRORS as error:
         failure: Exception = explain(error, "list", store)

@@ -1,5 +1,6 @@
 """Files in an obstore store: S3, Google Cloud Storage, Azure, or one that the user configured."""
 
+import functools
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -23,6 +24,7 @@ T = TypeVar("T")
 ODD_KEY = re.compile(r"^/|//|(?:^|/)\.\.?(?:/|$)|[\x00-\x1f\x7f\ud800-\udfff]")
 """obstore cannot name these."""
 _THROTTLED = (429, 503)
+_PAGE_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": timedelta(milliseconds=50)}}
 
 
 class Objects:
@@ -44,9 +46,16 @@ class Objects:
         return Health.of(self._server)
 
     def listing(self, folder: str, deep: bool, folders: bool = False) -> Listing:
-        return self.patience.ask_blocking(
-            self.health, lambda: listing(self._current, folder, deep=deep, folders=folders)
-        )
+        request = functools.partial(listing, self._lister, folder, deep=deep, folders=folders)
+        return self.patience.ask_blocking(self.health, request)
+
+    @functools.cached_property
+    def _lister(self) -> ObjectStore:
+        """Only obstore can repeat one page, and a long listing seldom has no fault at all."""
+        retries = getattr(self.store, "retry_config", None) or {}
+        if self.patience.seconds and retries.get("max_retries") == 0:
+            return _copy_of(self.store, retry_config=_PAGE_RETRIES)
+        return self.store
 
     def file(self, key: str, name: str | None = None) -> File:
         store, odd = self.store, ODD_KEY.search(key)
@@ -120,11 +129,15 @@ async def _link_to(store: Any, key: str) -> str | None:
 
 def _renewed(store: Any) -> ObjectStore:
     """A copy reads the environment again, and has no cached token."""
-    args, options = store.__getnewargs_ex__()
-    if isinstance(provider := options.get("credential_provider"), _aws.Profile):
-        options["credential_provider"] = _aws.Profile(provider.name)
     _aws.forget_clients()
-    copy: ObjectStore = type(store)(*args, **options)
+    if isinstance(provider := store.credential_provider, _aws.Profile):
+        return _copy_of(store, credential_provider=_aws.Profile(provider.name))
+    return _copy_of(store)
+
+
+def _copy_of(store: Any, **changes: Any) -> ObjectStore:
+    args, options = store.__getnewargs_ex__()
+    copy: ObjectStore = type(store)(*args, **options | changes)
     return copy
 
 

@@ -172,10 +172,8 @@ class _Finder:
                 yield from self._in_store(self._open(root), root, name)
 
     def _on_server(self, url: str) -> Entry:
-        if "*" in (link := Link.of(url)).path:
+        if "*" in (link := Link.checked(url)).path:
             raise ValueError("a web server cannot be listed; use a range such as {000..127} for *")
-        if "@" in link.path and re.search(r":\d*[^\d/\]][^\]]*/$", link.root.partition("//")[2]):
-            raise ValueError("a link's password must have its / written as %2F")
         return Entry(self._web, link.root, unquote(link.path), link=url)
 
     def _through_fsspec(self, scheme: str, rest: str) -> Iterator[Entry]:

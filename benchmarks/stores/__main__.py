@@ -4,11 +4,16 @@ Exits non-zero if a row could not be measured, a sample is not accounted for, or
 """
 
 import sys
+from functools import partial
 
 from .. import lines, publish
 from . import outages, tokens
 
-ROWS: lines.Rows = {"tokens": tokens.from_disk, "outages": outages.soak}
+ROWS: lines.Rows = {
+    "tokens-8": partial(tokens.from_disk, 8),
+    "tokens-64": partial(tokens.from_disk, 64),
+    "outages": outages.soak,
+}
 
 _PACKAGES = ("numpy", "obstore", "aiohttp", "pyarrow")
 _PAGE = publish.ROOT / "benchmarks" / "README.md"

@@ -39,23 +39,22 @@ class Mapped:
         return torch.from_numpy(self._tokens[start : start + LENGTH].astype(np.int64))
 
 
-def from_disk(fixtures: Fixtures) -> Iterator[Line]:
+def from_disk(size: int, fixtures: Fixtures) -> Iterator[Line]:
     path = fixtures.folder / "tokens.bin"
     np.random.default_rng(0).integers(50_000, size=TOKENS, dtype=np.uint16).tofile(path)
-    for size in 8, 64:
-        peers = {n: partial(_dataloader, path, size, n) for n in (0, 1, 2)}
-        swept = {n: in_child(partial(_rate, peer)) for n, peer in peers.items()}
-        print(f"sweep of num_workers: {swept}", file=sys.stderr)
-        best = max(swept, key=swept.__getitem__)
-        sides = [partial(_aioloader, path, size), peers[best], partial(_bare, path, size)]
-        rates: dict[Batches, list[float]] = {side: [] for side in sides}
-        for turn in range(ROUNDS):
-            for side in sides[:: -1 if turn % 2 else 1]:
-                rates[side].append(in_child(partial(_rate, side)))
-        ours, theirs, limit = rates.values()
-        what = f"Batches of {size} x {LENGTH:,}: `Tokens` and"
-        yield Line(f"{what} DataLoader (`num_workers={best}`)", _compared(ours, theirs))
-        yield Line(f"{what} a bare loop", _compared(ours, limit))
+    peers = {n: partial(_dataloader, path, size, n) for n in (0, 1, 2)}
+    swept = {n: in_child(partial(_rate, peer)) for n, peer in peers.items()}
+    print(f"sweep of num_workers: {swept}", file=sys.stderr)
+    best = max(swept, key=swept.__getitem__)
+    sides = [partial(_aioloader, path, size), peers[best], partial(_bare, path, size)]
+    rates: dict[Batches, list[float]] = {side: [] for side in sides}
+    for turn in range(ROUNDS):
+        for side in sides[:: -1 if turn % 2 else 1]:
+            rates[side].append(in_child(partial(_rate, side)))
+    ours, theirs, limit = rates.values()
+    what = f"Batches of {size} x {LENGTH:,}: `Tokens` and"
+    yield Line(f"{what} DataLoader (`num_workers={best}`)", _compared(ours, theirs))
+    yield Line(f"{what} a bare loop", _compared(ours, limit))
 
 
 def _aioloader(path: Path, size: int) -> Iterable[torch.Tensor]:

@@ -14,7 +14,9 @@ import fsspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 from huggingface_hub import close_session, constants
+from pyarrow.fs import LocalFileSystem
 
 from aioloader.datasets import Shards, Tokens
 from tests.integration.shard_files import loader_of, numbers_in, write
@@ -108,7 +110,14 @@ def ftp(tmp_path):
     thread.join()
 
 
-@pytest.fixture(params=["hf", "memory", "local", "ftp"])
+class OnArrow(ArrowFSWrapper):
+    """`hdfs://` is this wrapper around pyarrow's Hadoop client. Here it is around a disk."""
+
+    def __init__(self, **options):
+        super().__init__(LocalFileSystem(), **options)
+
+
+@pytest.fixture(params=["hf", "memory", "local", "arrow", "ftp"])
 def place(request, tmp_path):
     """A folder's URL, and `put(name, body)`."""
     if request.param == "hf":
@@ -122,7 +131,8 @@ def place(request, tmp_path):
         (path := tmp_path / request.param / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(body)
 
-    local = f"local://{tmp_path}/local"
+    fsspec.register_implementation("arrow", OnArrow, clobber=True)
+    local = f"{request.param}://{tmp_path}/{request.param}"
     return request.getfixturevalue("ftp") if request.param == "ftp" else local, put
 
 
@@ -236,6 +246,8 @@ def test_webhdfs_that_goes_down_meanwhile(body_of):
             return 503, {}, b"<html>"
         _, _, path, query, _ = urlsplit(request.target)
         name, asked = path.rpartition("/")[2], {k: v for k, (v,) in parse_qs(query).items()}
+        if asked["op"] == "OPEN" and "datanode" not in asked:
+            return 307, {"Location": f"{server.url}{request.target}&datanode=1"}, b""
         if asked["op"] == "OPEN":
             return 200, {}, files[name][int(asked["offset"]) :][: int(asked["length"])]
         if asked["op"] == "GETFILESTATUS":

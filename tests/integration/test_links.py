@@ -233,9 +233,10 @@ def test_no_secret_is_in_an_error_a_log_a_state_or_the_cache(tmp_path, caplog, e
     assert "hunter2" not in (text := f"{texts} {loader.stats()}") and "sesame" not in text
 
 
-def test_a_password_with_a_slash_is_refused_without_showing_it():
+@pytest.mark.parametrize("separator", "/?#")
+def test_a_password_with_a_separator_is_refused_without_showing_it(separator):
     with pytest.raises(ValueError, match="%2F") as caught:
-        Shards("http://me:hunter/2@127.0.0.1/a.jsonl")
+        Shards(f"http://me:hunter{separator}2@127.0.0.1/a.jsonl")
     assert "hunter" not in str(caught.value)
 
 

@@ -5,8 +5,10 @@ import math
 import signal
 import threading
 import time
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from email.utils import formatdate
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from tests.integration.web import Web, file_reply, lines
 from tests.support import PATIENCE, flat, start_script, wait_until
 
 DATED = {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+MOMENT = "2024-01-01T00:00:00Z"
 BODY = lines(range(8))
 
 
@@ -153,14 +156,26 @@ def test_what_waiting_cannot_mend_fails_at_once(url_of, make, caplog):
     assert not caplog.records
 
 
-def test_a_listing_rides_out_an_outage(monkeypatch):
-    item = "<Key>a.jsonl</Key><Size>16</Size><LastModified>2024-01-01T00:00:00Z</LastModified>"
-    listed = f"<ListBucketResult><Contents>{item}</Contents></ListBucketResult>".encode()
-    replies = iter([(503, {}, b""), None, (429, {}, b"")])
-    with Web(lambda _: next(replies, (200, {}, listed))) as server:
+def test_a_listing_rides_out_an_outage_and_a_fault_on_every_page(monkeypatch):
+    outage, asked = iter([(503, {}, b""), None, (429, {}, b"")] * 2), Counter()
+
+    def answer(request):
+        if (refusal := next(outage, False)) is not False:
+            return refusal
+        page = int(parse_qs(urlsplit(request.target).query).get("continuation-token", [0])[0])
+        asked[page] += 1
+        if asked[page] % 2:
+            return 500, {}, b""
+        item = f"<Key>{page}.jsonl</Key><Size>1</Size><LastModified>{MOMENT}</LastModified>"
+        more = f"<NextContinuationToken>{page + 1}</NextContinuationToken>" * (page < 3)
+        listed = f"<ListBucketResult><Contents>{item}</Contents>{more}</ListBucketResult>"
+        return 200, {}, listed.encode()
+
+    with Web(answer) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
-        assert repr(Shards("s3://bucket/*.jsonl")) == "<Shards: 1 from s3://bucket/a.jsonl>"
+        assert repr(Shards("s3://bucket/*.jsonl")) == "<Shards: 4 from s3://bucket/0.jsonl>"
+    assert asked == dict.fromkeys(range(4), 2)
 
 
 def test_a_reply_that_breaks_off_goes_on_from_its_offset(url_of):
