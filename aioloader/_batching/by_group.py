@@ -87,6 +87,7 @@ class GroupedBudgetBatcher(BudgetBatcher):
         self._names: list[Hashable] = []
         """The group of each sample that waits to be sorted."""
         self._due = False
+        """The number of waiting samples has just reached a multiple of the window."""
 
     def put(self, item: Item) -> None:
         name = _group_name(self._group_by(item.value))
@@ -96,6 +97,11 @@ class GroupedBudgetBatcher(BudgetBatcher):
 
     def _is_full(self) -> bool:
         return self._due
+
+    def restore(self, saved: Any, wanted: set[Any], found: dict[Any, Item]) -> Iterator[Item]:
+        outputs = super().restore(saved, wanted, found)
+        self._due = False  # Any sort that these samples made due was done before the save.
+        return outputs
 
     def _cut(self, sizes: list[float], flush: bool) -> tuple[list[list[int]], list[int]]:
         by_name: dict[Hashable, list[int]] = {}

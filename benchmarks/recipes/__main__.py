@@ -11,8 +11,7 @@ from . import packing, saving, text
 ROWS: lines.Rows = {
     "packing": packing.whole_examples,
     "packing-bare": packing.against_bare_loop,
-    "tokenised": text.against_streaming,
-    "tokenised-bare": text.against_bare_loop,
+    "tokenised": text.tokenised,
     "state": saving.state,
 }
 

@@ -24,17 +24,17 @@ from ..measure import kept
 from ..shards import files, server
 from ..shards.parquet import streamed
 from ..shards.race import on_threads, under_dataloader
-from ..stages import versus
+from ..stages import compared
 from ..stages.text import TOKENIZER
 
 TEXTS, BLOCK, BATCH_SIZE = 256, 2048, 8
-ROUNDS, WARM_SECONDS, TIMED_SECONDS = 5, 0.5, 2.5
+ROUNDS, WARM_SECONDS, TIMED_SECONDS = 3, 0.5, 2.5
 _SHARDS, _ROWS_A_SHARD = 8, 8000
 
 Encode = Callable[[list[str]], list[list[int]]]
 
 
-def against_streaming(fixtures: Fixtures) -> Iterator[Line]:
+def tokenised(fixtures: Fixtures) -> Iterator[Line]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -43,28 +43,24 @@ def against_streaming(fixtures: Fixtures) -> Iterator[Line]:
     with server.serve(fixtures.folder) as root:
         urls = _urls(fixtures, root)
         rows = in_child(partial(streamed, urls, str(fixtures.folder)))
-        peers = {
-            count: partial(_rate, partial(_streaming, rows, encode, count))
-            for count in (0, cores, 2 * cores)
-        }
+        peers = {n: partial(_rate, partial(_streaming, rows, encode, n)) for n in (0, cores)}
         swept = {count: in_child(peer) for count, peer in peers.items()}
         print(f"sweep, by num_workers: {swept}", file=sys.stderr)
         best = max(swept, key=swept.__getitem__)
-        yield Line(
-            f"`[Stage(tokenize, batch={TEXTS}), Pack({BLOCK})]` on `Shards`, and datasets' "
-            f"streaming with a batched `map` (`num_workers={best}`)",
-            versus(
-                partial(_rate, partial(_aioloader, urls, encode)), peers[best], "tokens", ROUNDS
-            ),
-        )
-
-
-def against_bare_loop(fixtures: Fixtures) -> Iterator[Line]:
-    encode = _encoder()
-    with server.serve(fixtures.folder) as root:
-        urls = _urls(fixtures, root)
         ours, bare = (partial(_rate, partial(side, urls, encode)) for side in (_aioloader, _bare))
-        yield Line("The same, and a bare loop", versus(ours, bare, "tokens", ROUNDS))
+        rates: dict[Any, list[float]] = {peers[best]: [], ours: [], bare: []}
+        for turn in range(ROUNDS):
+            for side in list(rates)[:: -1 if turn % 2 else 1]:
+                rates[side].append(in_child(side))
+    yield Line(
+        f"`[Stage(tokenize, batch={TEXTS}), Pack({BLOCK})]` on `Shards`, and datasets' streaming "
+        f"with a batched `map` (`num_workers={best}`)",
+        compared(list(zip(rates[ours], rates[peers[best]], strict=True)), "tokens"),
+    )
+    yield Line(
+        "The same, and a bare loop",
+        compared(list(zip(rates[ours], rates[bare], strict=True)), "tokens"),
+    )
 
 
 def _urls(fixtures: Fixtures, root: str) -> list[str]:

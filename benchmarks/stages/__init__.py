@@ -39,9 +39,12 @@ def fastest(runs: Mapping[str, Run]) -> str:
     return max(leaders, key=lambda name: rates[name] + rate(name))
 
 
-def versus(ours: Run, theirs: Run, unit: str, rounds: int = ROUNDS) -> str:
+def versus(ours: Run, theirs: Run, unit: str) -> str:
+    return compared(pairs(ours, theirs), unit)
+
+
+def compared(rates: list[tuple[float, float]], unit: str) -> str:
     """Each side's median rate, then the median and the range of the rounds' ratios."""
-    rates = pairs(ours, theirs, rounds)
     one, other = map(statistics.median, zip(*rates, strict=True))
     ratios = [a / b for a, b in rates]
     return (
