@@ -143,7 +143,7 @@ def _held(ranks: Sequence[Held | None], spec: Spec) -> Held | None:
 
 
 def _share_of(samples: dict[int, Address], rank: int, world: int) -> tuple[int, ...]:
-    """A stretch of each round's, so that earlier rounds come first and a mix stays mixed."""
+    """Give a rank a stretch of each round's samples, so that earlier rounds still come first."""
     first: dict[int, int] = {}
     for address in samples.values():
         first[address.part] = min(address.round, first.get(address.part, address.round))

@@ -146,7 +146,8 @@ def _on_other_rank(cursor: Cursor, sampling: Sampling) -> Cursor:
             raise _worlds_differ(cursor.world, sampling.world)
         start += progress.source.anchor * cursor.world
         progress = progress._replace(source=SourceProgress(sampler=progress.source.sampler))
-    head = cursor.head if sampling.split else None  # or it describes the other rank's sampler
+    # Where each rank has a sampler of its own, the saved head describes the other rank's.
+    head = cursor.head if sampling.split else None
     return replace(
         cursor, rank=sampling.rank, world=sampling.world, start=start, head=head, progress=progress
     )

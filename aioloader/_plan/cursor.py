@@ -39,7 +39,7 @@ class Snapshot(NamedTuple):
     dataset: Any
     iterator: Any = None
     ended: bool = False
-    """It stood between two iterations, not inside one."""
+    """The stream stood between two iterations, not inside one."""
     round: int = 0
     digest: int = 0
     generators: dict[str, Any] | None = None
@@ -57,7 +57,7 @@ class ReaderMark(NamedTuple):
     ended: bool = False
     round: int = 0
     digest: int | None = None
-    """Of a fixed selection of the items so far."""
+    """A digest of a fixed selection of the items so far."""
     last: int | None = None
     """The digest of the latest item."""
 
@@ -126,7 +126,7 @@ class Cursor:
     head: list[int] | None = None
     """The count and a checksum of the sampler's first units."""
     unopened: bool = False
-    """It was saved before its first `next`, so the draws that open a pass are still to be made."""
+    """The pass was saved before its first `next`, so its opening draws are still to be made."""
     share: Span | None = None
     """The rank and world size of a stream that takes its own share."""
     pipe_seed: int | None = None
@@ -138,7 +138,7 @@ class Cursor:
     """The dataset's own state as the pass began."""
     progress: Progress = field(default_factory=Progress)
     previous: Progress | None = None
-    """As it was before the latest batch."""
+    """The progress as it was before the latest batch."""
     reading: bool = False
     """The consumer has asked for a batch that it has not received."""
 

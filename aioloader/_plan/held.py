@@ -63,9 +63,9 @@ class Held(NamedTuple):
 
     snapshots: tuple[Any, ...]
     pending: tuple[int, ...]
-    """Read by the source, and not yet given to the stages."""
+    """The positions that the source has read and has not yet given to the stages."""
     fetches: tuple[Fetched, ...]
-    """The indices behind the positions of a map-style dataset."""
+    """The indices, or for a sharded dataset the addresses, that the positions stand for."""
 
 
 def numbers_in(keys: Any) -> Iterator[int]:
@@ -143,7 +143,7 @@ def _fetches(origins: list[Origin]) -> tuple[Fetched, ...]:
 
 def _wound_back(source: SourceProgress, origins: list[Origin]) -> SourceProgress:
     streams = list(source.streams)
-    for origin in sorted(origins, reverse=True):  # so that each reader's earliest comes last
+    for origin in sorted(origins, reverse=True):  # Each reader's earliest then comes last.
         if (reader := origin.fetched.reader) is not None:
             streams[reader] = streams[reader]._replace(snapshot=origin.fetched.snapshot)
     return source._replace(streams=tuple(streams))

@@ -34,7 +34,7 @@ class _Ledger:
         self._counts = collections.Counter[tuple[int, str]]()
         self._lock = threading.Lock()
         self.alone: set[str] = set()
-        """The topics on which the others did not come, the last time."""
+        """The topics for which the other ranks did not arrive at the last comparison."""
 
     def key(self, moment: int, topic: str) -> str:
         with self._lock:
@@ -46,8 +46,8 @@ _ledgers: weakref.WeakKeyDictionary[Any, _Ledger] = weakref.WeakKeyDictionary()
 
 
 def collectives() -> int:
-    """How many the default group has begun: a clock that all its ranks share."""
-    with contextlib.suppress(RuntimeError, AttributeError):  # a backend need not count them
+    """The number of collectives that the default group has begun, which all ranks share."""
+    with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts them.
         return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
     return 0
 
@@ -122,7 +122,7 @@ class Lockstep:
         self._topic, self._facts, self._moment = topic, facts, collectives()
 
     def check(self) -> bool:
-        """Return whether it is still to be done."""
+        """Return whether the comparison is still to be made."""
         if dist.is_initialized() and collectives() == self._moment:
             return True
         if dist.is_initialized():

@@ -84,7 +84,7 @@ class _Grouper(CountBatcher):
 
 
 def _as_one(keys: list[Any], items: dict[int, Item]) -> Item:
-    """`items` are by their place among `keys`. Only a resume can leave a place empty."""
+    """Make one item of a group. `items` are by place in `keys`, and a resume may lack some."""
     group, (first, *_) = Group(keys), items.values()
     group.members = [(place, item.position, item.origin) for place, item in items.items()]
     indices = [item.origin.index for item in items.values()]
@@ -101,7 +101,7 @@ class _Dropped:
 
 
 class _Splitter(Window):
-    """An output's key is its group's, and its place in that."""
+    """Gives out a group's results one by one. A result's key is `(group, place in the group)`."""
 
     metered = False
 

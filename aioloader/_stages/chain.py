@@ -67,7 +67,7 @@ class OrderedStage(ABC):
     """A stage that sees the samples one at a time and in order, and may hold some back."""
 
     keeps_count: ClassVar[bool] = False
-    """It gives exactly one output for each input."""
+    """Whether the stage gives exactly one output for each input."""
 
     @abstractmethod
     def open(self, seed: int) -> Window:
@@ -81,7 +81,7 @@ class OrderedStage(ABC):
 class Function(NamedTuple):
     name: str
     number: int
-    """Its place among the functions, which keys its draws."""
+    """The function's place among the functions, which keys its draws."""
     settings: Stage
     awaits: bool
     yields: bool
@@ -89,7 +89,7 @@ class Function(NamedTuple):
 
     @property
     def ordinary(self) -> bool:
-        """It can share a job with its neighbours."""
+        """Whether the function has no settings of its own, so that it can share a job."""
         own = self.settings
         return (own.concurrency, own.rate, own.retries, self.executor) == (None, None, 0, "thread")
 

@@ -14,7 +14,7 @@ from aioloader._sources.shards.row_batches import RowBatchReader
 
 
 class Interleaver:
-    """Used by one thread at a time."""
+    """Reads all the parts of a sharded dataset. One thread at a time may use it."""
 
     def __init__(
         self, parts: Sequence[WeightedPart], size: Size | None, start: ShardProgress, share: Share
@@ -27,7 +27,7 @@ class Interleaver:
         self._active = [reader for reader in self._readers if reader.weight]
 
     def progress(self) -> ShardProgress:
-        """After the samples that have been yielded."""
+        """The progress after the samples that have been yielded."""
         return self._start._replace(parts=tuple(reader.progress() for reader in self._readers))
 
     @property

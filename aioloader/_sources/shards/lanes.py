@@ -15,7 +15,7 @@ from aioloader._sources.shards.parts import Broken, Changed, Part, Record
 from aioloader._util.seeds import derive
 
 Sample = tuple[int, Address, Any]
-"""Its position, which keys its draws, where it is, and its value."""
+"""A sample's position, which keys its draws, its address and its value."""
 Size = Callable[[Any], Any]
 
 _DRAWN_TOGETHER = 1024
@@ -73,7 +73,7 @@ class Lane:
         except Changed:
             raise
         except Exception:
-            return  # reading it raises this again, in its place
+            return  # Reading the piece raises this error again, at its place in the order.
 
     def rest(self) -> Piece:
         if self.number == self._piece.number:
@@ -143,7 +143,7 @@ class PartReader:
         self._lanes[place : place + 1] = filter(None, [self._next_lane()])
 
     def samples(self) -> Iterator[Sample | None]:
-        """`None` comes before a broken one, while that does not yet count as taken."""
+        """Yield samples. `None` comes before a broken one, while that does not count as taken."""
         share, barren = self._share, 0
         whole = self._given is None and not self.taken
         while True:

@@ -24,7 +24,7 @@ from aioloader._util.seeds import derive
 from aioloader._workers.private import detached
 
 Record = tuple[int, int, int, Any]
-"""Its number, the offsets of its start and end where those help to find it, and its value."""
+"""A record's number, its start and end offsets where those help to find it, and its value."""
 
 _INDEXED_TOGETHER = 256
 _END: Any = object()
@@ -35,13 +35,13 @@ class Changed(RuntimeError):
 
 
 class Broken:
-    """In place of the value of a record that is bad in itself. The next may be good."""
+    """Stands for the value of a record that cannot be read. The next record may be sound."""
 
     def __init__(self, error: Exception, skippable: bool = True) -> None:
         self._errors, self.skippable = [error], skippable
 
     def take_error(self) -> Exception:
-        """Once raised it refers to the consumer's iterator, which no reader may keep alive."""
+        """Hand the error over. Once raised, it would keep the consumer's iterator alive."""
         return self._errors.pop()
 
 
@@ -53,13 +53,13 @@ class Setting(NamedTuple):
     shuffled: bool
     routed: bool
     most_bytes: float
-    """For what is downloaded ahead."""
+    """The memory that downloads ahead of the reader may take."""
     background: Background
     label: str = ""
     """What messages call the part."""
 
     def draws(self, piece: Piece) -> RngContext:
-        """For users' code that reads a file, which must draw alike whenever it reads it again."""
+        """The generators for user code that reads a file. They are the same at each reading."""
         return RngContext(derive(self.seed, piece.round, "reading"), piece.file, self.routed)
 
 
@@ -68,11 +68,11 @@ class Reading(ABC):
 
     name: str
     stamp: int | None = None
-    """Known by the first record."""
+    """Identifies the file's version. It is set before the first record comes."""
 
     @abstractmethod
     def records(self) -> Generator[Record, None, None]:
-        """An exception ends the piece."""
+        """Yield the piece's records. An exception ends the piece."""
 
     def check(self) -> None:  # noqa: B027
         """Raise `Changed` now if the piece's stamp is outdated, where that is quick to tell."""
@@ -82,20 +82,20 @@ class Reading(ABC):
         return False
 
     def close(self) -> None:  # noqa: B027
-        """Give up what was begun ahead."""
+        """Cancel any downloads that were begun ahead."""
 
 
 class Part(ABC):
     lanes = 1
     """How many pieces are drawn from at once."""
     ahead = 0
-    """How many more are opened before their turn."""
+    """How many further pieces are opened before their turn."""
     batch = 0
     """If this is set, a record holds a `Chunk` of rows, and a sample is this many rows."""
 
     @abstractmethod
     def open(self, piece: Piece, only: Sequence[Address] | None) -> Reading:
-        """It must not wait. With `only`, which is in order, read just those records."""
+        """Begin to read `piece`, without waiting. `only` lists, in order, the records wanted."""
 
 
 def selected(
@@ -126,7 +126,7 @@ def numbered(begin: Callable[[], Iterable[Any]], context: RngContext) -> Iterato
 
 
 class Fetch(NamedTuple):
-    """In place of a map-style part's sample, which a later step fetches beside others."""
+    """Stands for a map-style part's sample, which a later step fetches beside others."""
 
     part: int
     key: int
@@ -249,4 +249,4 @@ def pumped(dataset: Any, context: RngContext, background: Background) -> Generat
         task.cancel()
         if begun:
             with contextlib.suppress(Stopped):
-                background.wait(left)  # it may be entered again at once
+                background.wait(left)  # The dataset may be entered again at once.

@@ -52,7 +52,7 @@ class Reached(NamedTuple):
     ended: bool = False
     round_size: int | None = None
     broken: tuple[Address, Broken] | None = None
-    """Such a block has no samples, so no checkpoint can fall between them and the failure."""
+    """A record that failed. It has a block to itself, so a checkpoint is before or after it."""
 
 
 def interleaver(
@@ -151,8 +151,8 @@ class ShardStep(Step):
         return reader
 
     def _take(self, reader: Interleaver, count: int) -> tuple[list[Sample], Reached]:
-        """Blocks start small, and again with each round. At another world size, the rest of a
-        block comes before all that is unread, so it should be short and from one round.
+        """Read a block. Blocks start small in each round, because a resume at another world size
+        gives the rest of a block before anything unread, whichever round that is from.
         """
         samples: list[Sample] = []
         ended, broken, unit, rounds = True, None, self._unit, reader.rounds
@@ -247,10 +247,8 @@ class ShardSource:
         origins = [Origin(fetched, slot) for slot in block.slots]
         wanted = bool(self._again) and block.number == 0
         if wanted and self._lacks_samples:
-            yield (
-                -1,
-                Notice((), None),
-            )  # After a notice, the stages accept that samples are missing.
+            # After a notice, the stages accept that samples are missing.
+            yield -1, Notice((), None)
         if self._again and block.number == 1:
             yield -1, Restored(Start(progress, origins, 0))
         for slot, origin in enumerate(origins):
