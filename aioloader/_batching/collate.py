@@ -99,7 +99,9 @@ class CollateStep(Step):
         if self._collator is not None:
             return self.finish(self._collator(samples, block.scratch.get("rows")), small)
         if self._converts:
-            return self.finish(_converted(samples[0]), small)
+            # It has the memory of the sample, which has been measured thoroughly.
+            outcome = self.finish(_converted(samples[0]), small=True)
+            return Outcome(outcome.values, max(outcome.size, block.size))
         return self.finish(worker.state.collate(samples if self._batching else samples[0]), small)
 
     def gather(self, dataset: Any, block: Block, ints: bool) -> Outcome:

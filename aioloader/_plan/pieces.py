@@ -4,6 +4,7 @@ A dataset has one or more parts, and a part has numbered files of numbered recor
 address does not depend on the rank that reads it, so any rank can go on with any other's work.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -97,6 +98,12 @@ class Stretch(NamedTuple):
     name: str = ""
 
 
+@functools.lru_cache(maxsize=4)
+def _shuffled(count: int) -> NDArray[np.int64]:
+    """Batches share one shuffle, each from another start. A sort for each would be slow."""
+    return np.argsort(mix(np.arange(count, dtype=np.uint64), count))
+
+
 class Rows(NamedTuple):
     """What a batch of rows was made from."""
 
@@ -108,7 +115,8 @@ class Rows(NamedTuple):
         if self.key is None:
             return None
         count = sum(stretch.stop - stretch.start for stretch in self.stretches)
-        return np.argsort(mix(np.arange(count, dtype=np.uint64), self.key))
+        shuffled, turn = _shuffled(count), self.key % count
+        return np.concatenate([shuffled[turn:], shuffled[:turn]])
 
     def listed(self) -> list[tuple[str, int]]:
         """Each row's file and number, in the batch's order."""

@@ -25,6 +25,7 @@ _NUMBER_BYTES = 28
 _STRINGS = frozenset({bytes, str, bytearray})
 _NOT_DATA = (type, ModuleType, FunctionType, torch.utils.data.Dataset)
 _FEW = 32
+_SHORT = 64
 _EVERY_FIELD_UP_TO = 1024
 _SAMPLED = 7
 _LARGE = 1 << 15
@@ -141,9 +142,20 @@ def _of_many(parts: Sequence[Any], depth: int, seen: _Seen, thorough: bool) -> f
         return (_NUMBER_BYTES + 8) * count
     if not thorough and (size := _of_parts(some, depth, {}, False)) <= _LARGE:
         return (size / len(some) + 8) * count
-    if kind in _STRINGS and countOf(map(type, parts), kind) == count:
-        return sum(map(len, parts)) + (kind.__basicsize__ + 8) * count
+    if kind in _STRINGS and (length := _length_of_strings(parts, some)) is not None:
+        return length + (kind.__basicsize__ + 8) * count
     return _of_parts(parts, depth, seen, thorough) + 8 * count
+
+
+def _length_of_strings(parts: Sequence[Any], some: list[Any]) -> int | None:
+    """`None` if not all are strings. To join short ones is the quickest way to add them up."""
+    empty = parts[-1][:0]
+    try:
+        if len(empty.join(some)) <= _SHORT * len(some):
+            return len(empty.join(parts))
+    except TypeError:
+        return None
+    return sum(map(len, parts)) if countOf(map(type, parts), type(empty)) == len(parts) else None
 
 
 def _of_tensor(tensor: Tensor) -> float:

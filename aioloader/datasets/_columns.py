@@ -12,95 +12,118 @@ from aioloader.datasets._format import Misread
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
+Order = NDArray[np.int64] | None
+
+
+class _Decoded:
+    """Rows of one file from number `first` on, as pyarrow decoded them together."""
+
+    def __init__(self, rows: Any, name: str, first: int) -> None:
+        self.name, self.first = name, first
+        self.arrays = dict(zip(rows.schema.names, rows.columns, strict=True))
+        self.numbers = {
+            name: memoryview(array.to_numpy(zero_copy_only=False))
+            for name, array in self.arrays.items()
+            if _is_number(array.type) and _fits_a_tensor(array)
+        }
+        """Columns of single numbers. A memoryview is sliced and copied with no call to pyarrow."""
+        self.kinds = {name: view.format for name, view in self.numbers.items()}
+
 
 class ArrowChunk(NamedTuple):
-    """Neighbouring rows of one file, as pyarrow decoded them."""
+    """Neighbouring rows of one file."""
 
-    rows: Any
-    name: str
+    decoded: _Decoded
     first: int
-
-    def cut(self, start: int, stop: int) -> Self:
-        return type(self)(self.rows.slice(start - self.first, stop - start), self.name, start)
-
-    @property
-    def stop(self) -> int:
-        return self.first + len(self.rows)
-
-    def copied(self) -> Self:
-        return self._replace(rows=self.rows.take(_indices(np.arange(len(self.rows)))))
+    stop: int
 
     @classmethod
-    def joined(cls, chunks: Sequence[Self], order: NDArray[np.int64] | None) -> dict[str, Any]:
-        try:
-            table = _table_of(chunks)
-            return {
-                name: _column(_whole(column), order, name, chunks)
-                for name, column in zip(table.schema.names, table.columns, strict=True)
-            }
-        except Misread:
-            raise
-        except (pa.ArrowException, ValueError, OverflowError, KeyError) as error:
-            names = ", ".join(dict.fromkeys(chunk.name for chunk in chunks))
-            raise Misread(
-                f"pyarrow cannot make one batch of rows from {names}: {error}. Leave the column "
-                "out with columns="
-            ) from None
+    def of(cls, rows: Any, name: str, first: int) -> Self:
+        return cls(_Decoded(rows, name, first), first, first + len(rows))
+
+    def cut(self, start: int, stop: int) -> Self:
+        return type(self)(self.decoded, start, stop)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first - self.decoded.first, self.stop - self.decoded.first)
+
+    def copied(self) -> Self:
+        arrays, span = self.decoded.arrays, self.span
+        copies = [pa.concat_arrays([array[span]]) for array in arrays.values()]
+        return self.of(pa.record_batch(copies, list(arrays)), self.decoded.name, self.first)
+
+    @classmethod
+    def joined(cls, chunks: Sequence[Self], order: Order) -> dict[str, Any]:
+        first, spans = chunks[0].decoded, [(chunk.decoded.numbers, chunk.span) for chunk in chunks]
+        simple: set[tuple[str, Any]] = set(first.kinds.items())
+        batch = {}
+        for other, _, _ in chunks[1:]:
+            _check_names(first, other)
+            if other.kinds != first.kinds:
+                simple &= other.kinds.items()
+        for name in first.arrays:
+            if (name, kind := first.kinds.get(name)) in simple:
+                data = bytearray().join([numbers[name][span] for numbers, span in spans])
+                values = np.frombuffer(data, kind)
+                batch[name] = torch.from_numpy(values if order is None else values.take(order))
+            else:
+                batch[name] = _column(name, chunks, order)
+        return batch
 
 
-def _table_of(chunks: Sequence[ArrowChunk]) -> Any:
-    """Files may differ in their columns' order, and in how they store strings and lists."""
+def _check_names(first: _Decoded, other: _Decoded) -> None:
+    if first.arrays.keys() != other.arrays.keys():
+        raise Misread(
+            f"only one of {first.name} and {other.name} has the column "
+            f"{min(first.arrays.keys() ^ other.arrays.keys())!r}, so their rows cannot share a "
+            "batch. Name the common columns with columns="
+        )
+
+
+def _column(name: str, chunks: Sequence[ArrowChunk], order: Order) -> Any:
+    """A column of any type, as a tensor or a list."""
     try:
-        return pa.Table.from_batches([chunk.rows for chunk in chunks])
-    except pa.ArrowInvalid:
-        _check_alike(chunks)
-    tables = [
-        pa.table(list(map(_decoded, chunk.rows.columns)), chunk.rows.schema.names)
-        for chunk in chunks
-    ]
-    return pa.concat_tables(tables, promote_options="permissive")
-
-
-def _check_alike(chunks: Sequence[ArrowChunk]) -> None:
-    """pyarrow would fill a missing column with nulls, and widen one file's numbers."""
-    first, kinds = chunks[0], dict[str, tuple[Any, str]]()
-    for chunk in chunks:
-        if odd := set(chunk.rows.schema.names) ^ set(first.rows.schema.names):
-            raise Misread(
-                f"only one of {first.name} and {chunk.name} has the column {min(odd)!r}, so their "
-                "rows cannot share a batch. Name the common columns with columns="
-            )
-        for field in chunk.rows.schema:
-            if _is_number(kind := _innermost(field.type)):
-                usual, name = kinds.setdefault(field.name, (kind, chunk.name))
-                if kind != usual:
-                    raise Misread(
-                        f"the column {field.name!r} has {usual} in {name} and {kind} in "
-                        f"{chunk.name}, so their rows cannot share a batch. Write both with one "
-                        "type, or leave it out with columns="
-                    )
-
-
-def _whole(column: Any) -> Any:
-    arrays = [_decoded(array) for array in column.chunks]
-    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
-
-
-def _decoded(array: Any) -> Any:
-    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
-
-
-def _column(
-    array: Any, order: NDArray[np.int64] | None, name: str, chunks: Sequence[ArrowChunk]
-) -> Any:
-    if (found := _numbers_in(array)) is None:
-        return (array if order is None else array.take(_indices(order))).to_pylist()
+        array = _whole(name, chunks)
+        if (found := _numbers_in(array)) is None:
+            return (array if order is None else array.take(_indices(order))).to_pylist()
+    except Misread:
+        raise
+    except (pa.ArrowException, ValueError, OverflowError, KeyError) as error:
+        files = ", ".join(dict.fromkeys(chunk.decoded.name for chunk in chunks))
+        raise Misread(
+            f"pyarrow cannot make one batch of the column {name!r} from {files}: {error}. Leave "
+            "it out with columns="
+        ) from None
     values, shape = found
-    if values.null_count and not pa.types.is_floating(values.type):
+    if not _fits_a_tensor(values):
         raise _null_in(name, values, len(values) // len(array), chunks)
     numbers = values.to_numpy(zero_copy_only=False).reshape(shape)
     # Both make a copy, which the program may write to and which keeps no other rows alive.
     return torch.from_numpy(numbers.copy() if order is None else numbers.take(order, axis=0))
+
+
+def _whole(name: str, chunks: Sequence[ArrowChunk]) -> Any:
+    """Files may store strings and lists in different ways, but must agree on types of numbers."""
+    arrays = [_plain(chunk.decoded.arrays[name][chunk.span]) for chunk in chunks]
+    if any(array.type != arrays[0].type for array in arrays[1:]):
+        kinds = {_innermost(a.type): c.decoded.name for a, c in zip(arrays, chunks, strict=True)}
+        if len(found := [f"{k} in {file}" for k, file in kinds.items() if _is_number(k)]) > 1:
+            raise Misread(
+                f"the column {name!r} has {' and '.join(found)}, so their rows cannot share a "
+                "batch. Write them with one type, or leave it out with columns="
+            )
+        tables = [pa.table([array], [name]) for array in arrays]
+        arrays = pa.concat_tables(tables, promote_options="permissive")[name].chunks
+    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+
+
+def _plain(array: Any) -> Any:
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def _fits_a_tensor(numbers: Any) -> bool:
+    return not numbers.null_count or bool(pa.types.is_floating(numbers.type))
 
 
 def _numbers_in(array: Any) -> tuple[Any, list[int]] | None:
@@ -123,7 +146,7 @@ def _numbers_in(array: Any) -> tuple[Any, list[int]] | None:
 
 def _null_in(name: str, values: Any, per_row: int, chunks: Sequence[ArrowChunk]) -> Misread:
     place = values.is_null().to_pylist().index(True) // per_row
-    file, row = [(c.name, row) for c in chunks for row in range(c.first, c.stop)][place]
+    file, row = [(c.decoded.name, row) for c in chunks for row in range(c.first, c.stop)][place]
     return Misread(
         f"the column {name!r} has a null in row {row} of {file}, which a tensor of {values.type} "
         "cannot hold. Fill the nulls, store it as floats, or leave it out with columns="

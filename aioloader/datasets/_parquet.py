@@ -18,7 +18,7 @@ from aioloader.datasets._format import LARGEST_RECORD, Format, Misread, Wanted
 from aioloader.datasets._parquet_ahead import Ahead
 
 _USUAL_FOOTER = 1 << 14
-_BATCH_BYTES = 1 << 20
+_USUAL_PAGE = 1 << 20
 _MOST_REPEATED_BYTES = 64 << 20
 """What one batch may grow to if each of its rows repeats a dictionary's largest value."""
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -43,8 +43,8 @@ class _Group(NamedTuple):
 
 
 class Parquet(Format):
-    _most_rows = 1024
-    """How many rows are decoded together."""
+    _most_rows, _most_bytes = 1024, 1 << 20
+    """How much is decoded together."""
 
     def __init__(self, wanted: Wanted, columns: Sequence[str] | None, setting: Setting) -> None:
         super().__init__(wanted)
@@ -117,12 +117,12 @@ class Parquet(Format):
     def _batches(self, file: Any, group: _Group) -> Iterator[Any]:
         """The footer does not tell how large repeated values are, so each batch sizes the next."""
         most = min(
-            _BATCH_BYTES * len(group.rows) // (group.size or 1),
+            self._most_bytes * len(group.rows) // (group.size or 1),
             _MOST_REPEATED_BYTES // (group.repeated or 1),
             self._most_rows,
         )
         for batch in file.iter_batches(1, [group.number], self._columns, use_threads=False):
-            fitting = _BATCH_BYTES * batch.num_rows // (batch.get_total_buffer_size() or 1)
+            fitting = self._most_bytes * batch.num_rows // (batch.get_total_buffer_size() or 1)
             file.reader.set_batch_size(max(1, min(most, fitting)))
             yield batch
 
@@ -182,7 +182,7 @@ class Parquet(Format):
 class ParquetChunks(Parquet):
     """A record holds many rows, as pyarrow has them. `only` gives the first and the last wanted."""
 
-    _most_rows = 1 << 16
+    _most_rows, _most_bytes = 1 << 16, 2 << 20
 
     def _wanted(self, total: int) -> Sequence[int]:
         if self._only is None:
@@ -193,7 +193,7 @@ class ParquetChunks(Parquet):
         for first, batch in self._numbered(batches, group):
             some = _among(group.wanted, range(first, first + batch.num_rows))
             if some:
-                chunk = ArrowChunk(batch, self._name, first).cut(some[0], some[-1] + 1)
+                chunk = ArrowChunk.of(batch, self._name, first).cut(some[0], some[-1] + 1)
                 yield iter([(some[0], 0, 0, chunk)])
 
 
@@ -241,7 +241,7 @@ def _repeated_bytes(column: Any) -> int:
     if column.physical_type != "BYTE_ARRAY":
         return 0
     if "DELTA_BYTE_ARRAY" in column.encodings:
-        return int(min(column.total_uncompressed_size, _BATCH_BYTES))
+        return int(min(column.total_uncompressed_size, _USUAL_PAGE))
     start, end = _range_of(column)
     count, dictionary = column.num_values, column.data_page_offset - start
     # To tell that many values apart takes log2(count) bits each, so smaller pages hold repeats.

@@ -22,24 +22,27 @@ from .race import compared
 BATCH = 4096
 FILES, ROWS_A_FILE = 8, 1 << 18
 ROUNDS = 7
-_KINDS = {
-    "25 columns of numbers, row groups of 32,768": (0, 1 << 15),
-    "25 columns of numbers, row groups of 262,144": (0, ROWS_A_FILE),
-    "22 of numbers and 3 of short text, row groups of 262,144": (3, ROWS_A_FILE),
-}
 
 Batches = Callable[[list[Path]], Iterable[dict[str, Any]]]
 
 
-def batches(fixtures: Fixtures) -> Iterator[Line]:
-    for number, (what, (texts, group)) in enumerate(_KINDS.items()):
-        paths = [fixtures.folder / f"table-{number}-{file}.parquet" for file in range(FILES)]
-        in_child(partial(_write, paths, texts, group))
-        rates = in_child(partial(_rounds, paths))
-        threads = max(("threads", "no threads"), key=lambda side: statistics.median(rates[side]))
-        for side in ("in order", "shuffled"):
-            name = f"{what}: `Shards` {side}, and pyarrow with {threads}"
-            yield Line(name, compared(rates[side], rates[threads]))
+def numbers(fixtures: Fixtures) -> Iterator[Line]:
+    for group in (1 << 15, ROWS_A_FILE):
+        yield from _race(fixtures, "25 columns of numbers", 0, group)
+
+
+def with_text(fixtures: Fixtures) -> Iterator[Line]:
+    return _race(fixtures, "22 columns of numbers and 3 of short text", 3, ROWS_A_FILE)
+
+
+def _race(fixtures: Fixtures, what: str, texts: int, group: int) -> Iterator[Line]:
+    paths = [fixtures.folder / f"table-{file}.parquet" for file in range(FILES)]
+    in_child(partial(_write, paths, texts, group))
+    rates = in_child(partial(_rounds, paths))
+    best = max(("threads", "no threads"), key=lambda side: statistics.median(rates[side]))
+    for side in ("in order", "shuffled"):
+        name = f"{what}, row groups of {group:,}: `Shards` {side}, and pyarrow with {best}"
+        yield Line(name, compared(rates[side], rates[best]))
 
 
 def _write(paths: list[Path], texts: int, group: int) -> None:

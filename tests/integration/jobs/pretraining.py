@@ -42,8 +42,8 @@ def main():
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    sizes = {"n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(VOCABULARY, bos_token_id=0, eos_token_id=0, **sizes))
+    sizes = {"vocab_size": VOCABULARY, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes))
     loader, first = loader_of(".", int(sys.argv[1])), not Path("checkpoint").exists()
     plain = loader if first else loader_of(".", int(sys.argv[1]))
     state = {"model": model, "loader": AllRanks(loader), "plain": plain}
