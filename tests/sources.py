@@ -298,7 +298,6 @@ SHARDED = {
     "shards": lambda: {"dataset": shards()},
     "shuffled shards": lambda: {"dataset": shards(), "shuffle": True},
     "compressed shards": lambda: {"dataset": shards("?.jsonl.gz"), "shuffle": True},
-    "balanced shards": lambda: {"dataset": shards(balance=True), "shuffle": True},
     "one shard": lambda: {"dataset": shards("all.jsonl")},
     "shards with read=": lambda: {"dataset": shards(read=drawn_lines), "shuffle": True},
     "mix of shards": lambda: {
@@ -309,6 +308,9 @@ SHARDED = {
         "dataset": Mix([Numbers(N, draw), AsyncNumbers(N, draw), list(range(5))], [2, 2, 1]),
         "shuffle": True,
     },
+    "mix of streams": lambda: {"dataset": Mix([Stream(N, draw), AsyncStream(6, draw), shards()])},
+}
+WEIGHED = {
     "named mix by size": lambda: {
         "dataset": Mix(
             {"a": shards(), "b": AsyncNumbers(7, draw), "c": Numbers(5, draw), "d": range(3)},
@@ -317,5 +319,10 @@ SHARDED = {
         ),
         "shuffle": True,
     },
-    "mix of streams": lambda: {"dataset": Mix([Stream(N, draw), AsyncStream(6, draw), shards()])},
+    "balanced shards": lambda: {
+        "dataset": shards(balance=True),
+        "shard": (1, 2),
+        "steps": 7,
+        "shuffle": True,
+    },
 }

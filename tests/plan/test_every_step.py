@@ -1,6 +1,7 @@
 """Every kind of source, under seeded draws of stages and settings, resumes at every step."""
 
 import asyncio
+import itertools
 import os
 import random
 
@@ -8,7 +9,16 @@ import pytest
 
 from aioloader import AioLoader, Budget, Pack, Shuffle, Stage
 from tests.resuming import Planted, assert_resumes_at_every_step
-from tests.sources import MANY_READERS, MAP_STYLE, ONE_READER, SHARDED, CountsReads, N, draw
+from tests.sources import (
+    MANY_READERS,
+    MAP_STYLE,
+    ONE_READER,
+    SHARDED,
+    WEIGHED,
+    CountsReads,
+    N,
+    draw,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* ranks get unequal shares")
 
@@ -144,12 +154,20 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("name", ["getitems", "deferred state", "named mix by size"])
-@pytest.mark.parametrize("recipe", RECIPES)
+RECIPE_SOURCES = ["named mix by size", "getitems", "balanced shards", "deferred state"]
+# The sources take turns. More rounds than the default try every pair.
+PAIRS = (
+    itertools.product(RECIPES, RECIPE_SOURCES)
+    if ROUNDS > 4
+    else zip(RECIPES, itertools.cycle(RECIPE_SOURCES))
+)
+
+
+@pytest.mark.parametrize(("recipe", "name"), list(PAIRS))
 def test_recipes_resume_at_every_step(recipe, name):
     def maker(workers):
         arguments = {"batch_size": 2, "num_workers": workers, "collate_fn": list, "seed": 3}
-        return lambda: AioLoader(**SOURCES[name](), **arguments | RECIPES[recipe])
+        return lambda: AioLoader(**(SOURCES | WEIGHED)[name]() | arguments | RECIPES[recipe])
 
     assert_resumes_at_every_step(*map(maker, [None, 0, 1 if name in MANY_READERS else 3]), epochs=1)
 

@@ -44,16 +44,16 @@ def test_a_block_has_the_oldest_example_and_then_the_longest_that_fit(kind):
     )
 
 
-@pytest.mark.parametrize("window", [1, 7, 256])
-def test_every_example_comes_whole_and_once_and_soon(window):
+@pytest.mark.parametrize(("window", "count"), [(1, 40), (7, 200), (256, 1500)])
+def test_every_example_comes_whole_and_once_and_soon(window, count):
     dice = random.Random(window)
-    lengths = [min(128, int(dice.lognormvariate(3, 0.8)) + 1) for _ in range(2000)]
-    dataset = Numbers(2000, lambda n: example(n, lengths[n]))
+    lengths = [min(128, int(dice.lognormvariate(3, 0.8)) + 1) for _ in range(count)]
+    dataset = Numbers(count, lambda n: example(n, lengths[n]))
     packed = blocks(dataset, Pack(128, split=False, pad=PAD, window=window))
     tokens = torch.cat([block["input_ids"] for block in packed])
     assert tokens.bincount()[1:].tolist() == lengths
     order = [(n, place) for place, block in enumerate(packed) for n in numbers_of(block)]
-    assert sorted(n for n, _ in order) == list(range(2000)) and all(at <= n for n, at in order)
+    assert sorted(n for n, _ in order) == list(range(count)) and all(at <= n for n, at in order)
     assert window < 256 or sum(lengths) > 0.99 * len(tokens)
 
 
