@@ -28,9 +28,20 @@ from .weather import CALM, FORK, GONE, RESETS, STALLS, THROTTLES, WEATHERS, Stor
 
 RANKS, FILES, SAMPLES_A_FILE, SAMPLE_BYTES = 2, 8, 400, 10_000
 STEP_SECONDS, STEPS_A_CHECKPOINT = 0.04, 10
-CALM_SECONDS, OUTAGE_SECONDS = 14, 30
+OUTAGE_SECONDS = 30
 ALLOWED_MIB = 30
-SPELLS = [CALM, THROTTLES, CALM, RESETS, CALM, STALLS, CALM, GONE, CALM, CALM]
+SPELLS = [
+    (CALM, 6),
+    (THROTTLES, OUTAGE_SECONDS),
+    (CALM, 10),
+    (RESETS, OUTAGE_SECONDS),
+    (CALM, 10),
+    (GONE, OUTAGE_SECONDS),
+    (CALM, 10),
+    (STALLS, OUTAGE_SECONDS),
+    (CALM, 40),  # a request that was sent at the end of the stall takes 30 s to fail
+    (CALM, 6),
+]
 
 _TOTAL = 2 * FILES * SAMPLES_A_FILE
 _TICK_SECONDS = 0.25
@@ -125,13 +136,13 @@ class _Rank:
 
 
 def _spell(
-    weather: str, ranks: list[_Rank], doomed: list[_Rank], dice: random.Random
+    weather: str, seconds: int, ranks: list[_Rank], doomed: list[_Rank], dice: random.Random
 ) -> list[float]:
     """Return readings of the last rank's memory.
 
     A store that a process has never reached fails at once, so a killed rank waits for its return.
     """
-    ticks = int((CALM_SECONDS if weather == CALM else OUTAGE_SECONDS) / _TICK_SECONDS)
+    ticks = int(seconds / _TICK_SECONDS)
     kills, readings = {rank: dice.randrange(ticks) for rank in doomed}, []
     for tick in range(ticks):
         for rank in ranks:
@@ -166,15 +177,15 @@ def soak(fixtures: Fixtures) -> Iterator[Line]:
     with Store(folder) as store:
         ranks = [_Rank(store.url, number, folder) for number in range(RANKS)]
         try:
-            for number, weather in enumerate(SPELLS):
+            for number, (weather, seconds) in enumerate(SPELLS):
                 store.turn(weather)
                 doomed = ranks[: 2 if number in (0, len(SPELLS) - 1) else dice.random() < 0.75]
                 kills, before = kills + len(doomed), ranks[-1].log.stat().st_size
-                readings = _spell(weather, ranks, doomed, dice)
+                readings = _spell(weather, seconds, ranks, doomed, dice)
                 if weather == CALM and ranks[-1] not in doomed:
                     memory.append(statistics.median(readings))
                     if ranks[-1].log.stat().st_size == before:
-                        raise ChildFailed(f"nothing was read after the store {SPELLS[number - 1]}")
+                        raise ChildFailed(f"nothing was read after {SPELLS[number - 1][0]!r}")
         finally:
             for rank in ranks:
                 rank.kill()
