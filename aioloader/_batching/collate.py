@@ -67,7 +67,7 @@ class Gatherable:
     def can_gather(self) -> bool:
         raise NotImplementedError
 
-    def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> list[Any]:
+    def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> Any:
         """What `default_collate` makes of the samples. Each step of `scopes` begins one's draws."""
         raise NotImplementedError
 

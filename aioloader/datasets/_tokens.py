@@ -14,6 +14,8 @@ import torch
 from obstore.store import ObjectStore
 from torch.utils.data import Dataset
 
+from aioloader._batching.buffers import LARGE_BYTES, Buffers
+from aioloader._batching.collate import Gatherable
 from aioloader._options import check_int
 from aioloader._shape import Retrying
 from aioloader.datasets._cache import Cache
@@ -38,7 +40,7 @@ class _Layout(NamedTuple):
     tokens: int
 
 
-class Tokens(Dataset[torch.Tensor], Retrying):
+class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
     """A map-style dataset over flat files of token ids, on a disk or in a store.
 
     A sample is an int64 tensor of `length` tokens from one file. A file's short remainder is left
@@ -101,6 +103,20 @@ class Tokens(Dataset[torch.Tensor], Retrying):
         if type(self).__getitem__ is not Tokens.__getitem__:
             return [self[index] for index in indices]
         return self._samples(indices)
+
+    def can_gather(self) -> bool:
+        """A subclass may make its own samples, and `.npy` files may differ in type."""
+        return type(self) is Tokens and len(set(self._dtypes)) == 1
+
+    def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> torch.Tensor:
+        """A whole batch with one conversion, and no tensor for each sample."""
+        data = b"".join(self._reader.read([self._range_of(index) for index in indices]))
+        stored = np.frombuffer(data, self._dtypes[0]).reshape(len(indices), self._length)
+        if stored.size * torch.int64.itemsize < LARGE_BYTES:
+            return torch.from_numpy(stored.astype(np.int64))
+        batch = buffers.empty(stored.shape, torch.int64)
+        batch.numpy()[:] = stored
+        return batch
 
     def _samples(self, indices: Sequence[int]) -> list[torch.Tensor]:
         ranges = [self._range_of(index) for index in indices]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from obstore.store import MemoryStore
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from aioloader import AioLoader, Mix
 from aioloader.datasets import Tokens
@@ -84,6 +84,25 @@ def test_threads_and_loaders_give_the_same_samples(opened, tmp_path):
     assert orders[0] == orders[1] == orders[2] != expected
     assert sorted(orders[0]) == sorted(expected)
     assert flat(AioLoader(Mix([tokens]), 8)) == expected
+
+
+@pytest.mark.parametrize("size", [3, 70])
+def test_batches_are_dataloaders_and_keep_their_own_memory(tmp_path, size):
+    save(tmp_path, [300_000, 200_000], ">u2")
+    tokens = Tokens(tmp_path / "*.bin", 2049, dtype=">u2", overlap=1)
+    for dataset in tokens, Subset(tokens, range(-1, -200, -1)):
+        batches = [batch.add_(1) for batch in AioLoader(dataset, size)]
+        for got, due in zip(batches, DataLoader(dataset, size), strict=True):
+            assert got.dtype == torch.int64 and got.is_contiguous() and torch.equal(got, due + 1)
+
+
+def test_a_bad_index_fails_its_own_batch(tmp_path):
+    expected = windows(save(tmp_path, [20]), 5)
+    tokens = Tokens(tmp_path / "0.bin", 5, dtype="uint16")
+    batches = iter(AioLoader(tokens, 2, sampler=[0, 9, 2, 3]))
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        next(batches)
+    assert flat(batches) == expected[2:]
 
 
 def test_a_dataloaders_forked_workers_after_the_parent_has_read(tmp_path):
