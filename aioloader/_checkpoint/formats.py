@@ -65,8 +65,8 @@ def encode(saved: Checkpoint) -> Stored:
         more_foreign["copies"] = list(source.copies) or None
         if source.shards is not None:
             addresses = progress.held.fetches[0].indices if progress.held else ()
-            more |= shard_fields.encode(source.shards, addresses)
-            hints |= shard_fields.encode_tallies(source.shards, addresses)
+            fields, tallies = shard_fields.encode(source.shards, addresses)
+            more, hints = more | fields, hints | tallies
         elif progress.held is not None:
             fetches = progress.held.fetches
             more_foreign["indices"] = [

@@ -10,8 +10,11 @@ SINCE_FORMAT_3 = ("part_keys", "balanced", "used", "held_sizes", "held_rows")
 Stored = dict[str, Any]
 
 
-def encode(shards: ShardProgress, held: Sequence[Address]) -> Stored:
-    """The fields for `more`. One that says nothing beyond format 2 is `None`."""
+def encode(shards: ShardProgress, held: Sequence[Address]) -> tuple[Stored, Stored]:
+    """The fields for `more`, and the hints, which feed `stats()` alone.
+
+    A field that says nothing beyond format 2 is `None`.
+    """
     parts = [
         {
             "round": part.round,
@@ -22,25 +25,28 @@ def encode(shards: ShardProgress, held: Sequence[Address]) -> Stored:
         }
         for part in shards.parts
     ]
-    addresses = [[a.part, a.round, a.file, a.stamp, a.number, a.start, a.end] for a in held]
+    addresses: list[list[Any]] = []
+    sizes, batches, openers = [], [], []
+    # A large window's addresses lie all over memory, so each is visited only once.
+    for part, round, file, stamp, number, start, end, _, size, opens_round, rows in held:
+        if rows:
+            batches.append(_encode_rows(len(addresses), rows))
+        if opens_round:
+            openers.append(len(addresses))
+        addresses.append([part, round, file, stamp, number, start, end])
+        sizes.append(size)
     fields = {"seed": shards.seed, "shuffled": shards.shuffled, "parts": parts, "held": addresses}
-    used, sizes = [part.used for part in shards.parts], [address.size for address in held]
-    return {
+    used = [part.used for part in shards.parts]
+    more = {
         "shards": fields,
         "part_keys": list(shards.keys) or None,
         "balanced": list(shards.balanced) or None,
         "used": None if used == [part.taken for part in shards.parts] else used,
         "held_sizes": None if sizes.count(1) == len(sizes) else sizes,
-        "held_rows": [_encode_rows(n, a.rows) for n, a in enumerate(held) if a.rows] or None,
+        "held_rows": batches or None,
     }
-
-
-def encode_tallies(shards: ShardProgress, held: Sequence[Address]) -> Stored:
-    """These fields feed `stats()` alone, so a reader that does not know them may pass over them."""
-    return {
-        "tallies": [[p.tally.samples, p.tally.size, p.tally.rounds] for p in shards.parts],
-        "round_openers": [place for place, address in enumerate(held) if address.opens_round],
-    }
+    tallies = [[p.tally.samples, p.tally.size, p.tally.rounds] for p in shards.parts]
+    return more, {"tallies": tallies, "round_openers": openers}
 
 
 def decode(more: Stored, stored: Stored) -> tuple[ShardProgress, list[Address]]:

@@ -95,13 +95,14 @@ def settled(progress: Progress) -> Progress:
         trail, snapshot = trail
         snapshots.append(keys.of(snapshot() if callable(snapshot) else snapshot))
     pending, source = keys.of(trail.origins[trail.taken :]), trail.source
+    positions, origins = keys.distinct()
     fetches: tuple[Fetched, ...] = ()
     if source.streams:
-        source = _wound_back(source, list(keys.origins.values()))
+        source = _wound_back(source, origins)
     elif source.shards is not None:
-        fetches = (Fetched(list(keys.origins), list(map(_index_of, keys.origins.values()))),)
+        fetches = (Fetched(positions, list(map(_index_of, origins))),)
     else:
-        fetches = _fetches(list(keys.origins.values()))
+        fetches = _fetches(origins)
     return progress._replace(source=source, held=Held(tuple(reversed(snapshots)), pending, fetches))
 
 
@@ -109,7 +110,8 @@ class _PlainKeys:
     """Turns nested keys into tuples of plain numbers, and collects the origins among them."""
 
     def __init__(self) -> None:
-        self.origins: dict[Any, Origin] = {}
+        self._positions: list[int] = []
+        self._origins: list[Origin] = []
         self._groups: dict[int, Group] = {}
 
     def of(self, keys: Any) -> Any:
@@ -118,15 +120,24 @@ class _PlainKeys:
                 self._groups[id(keys)] = Group(self.of(tuple(keys)))
             return self._groups[id(keys)]
         if type(keys) is Origin:
-            self.origins[int(keys)] = keys
+            self._positions.append(int(keys))
+            self._origins.append(keys)
         if not isinstance(keys, tuple | list):
             return int(keys)
         if operator.countOf(map(type, keys), Origin) < len(keys):
             return tuple(map(self.of, keys))
         # A large window is nearly always a list of origins alone, which needs no loop in Python.
-        numbers = tuple(map(int, keys))
-        self.origins.update(zip(numbers, keys, strict=True))
+        numbers = tuple(map(operator.index, keys))
+        self._positions += numbers
+        self._origins += keys
         return numbers
+
+    def distinct(self) -> tuple[list[int], list[Origin]]:
+        """The positions that have been met, each once, and their origins."""
+        if len(set(self._positions)) == len(self._positions):
+            return self._positions, self._origins
+        by_position = dict(zip(self._positions, self._origins, strict=True))
+        return list(by_position), list(by_position.values())
 
 
 _index_of = operator.attrgetter("index")
