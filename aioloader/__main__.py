@@ -47,6 +47,8 @@ def main(arguments: list[str] | None = None) -> int:
             running.error("give a script, or -m and a module")
         if options.module is None and not os.path.exists(options.script):
             running.error(f"there is no file {options.script!r}")
+        if arguments is None:  # A caller that passes arguments has a process of its own to keep.
+            program.keep_gil_off()
         program.run(options.script, options.module, theirs, options.num_workers)
         return 0
     if options.command == "demo":

@@ -7,12 +7,30 @@ import json
 import os
 import pkgutil
 import runpy
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 from aioloader._patch.switch import patch
+
+
+def keep_gil_off() -> None:
+    """On a free-threaded build, start this command again with the GIL held off.
+
+    An import such as triton's would switch it on, and Python takes the setting only at start-up.
+    """
+    chosen = os.environ.get("PYTHON_GIL") or "gil" in sys._xoptions
+    if chosen or not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return
+    # The variable reaches the Pythons that the program starts. The option also works under -E.
+    os.environ["PYTHON_GIL"] = "0"
+    command = [sys.executable, "-X", "gil=0", *sys.orig_argv[1:]]
+    if os.name == "nt":  # There, exec would hand the prompt back while the program still runs.
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 def run(script: str, module: str | None, arguments: list[str], options: dict[str, Any]) -> None:
