@@ -1,11 +1,11 @@
 """Time aioloader, untuned, against its peers at their best settings.
 
-Without --only, it goes on to time the first batch and a dataset ten times the size.
 Exits non-zero if aioloader could not be timed.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +14,7 @@ from itertools import groupby
 from pathlib import Path
 
 from . import chart, publish, report
+from .commits import Commit, resolve
 from .contenders import CONTENDERS, preload
 from .contest import Contest
 from .fixtures import Fixtures
@@ -28,6 +29,7 @@ _PACKAGES = (
     "spdl",
     "torchdata",
     "grain",
+    "nvidia-dali-cuda130",
     "aiohttp",
     "uvloop",
 )
@@ -52,12 +54,26 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="paired rounds, of whose ratios the median counts (3 to 7)")
     add("--seconds", type=float, help="length of a contender's turn in a round (0.7 to 3)")
     add("--no-sweep", action="store_true", help="give each peer its published setting")
+    add(
+        "--against",
+        nargs="+",
+        default=[],
+        metavar="COMMIT[:ROW,...]",
+        help="also time aioloader as it was at these commits, in every row or in those named",
+    )
     add("--python314", metavar="PATH", help="Python 3.14, for the sub-interpreter row")
     add("--python314t", metavar="PATH", help="free-threaded Python 3.14, for its rows")
-    add("--write", action="store_true", help="update the table and the chart in docs/")
+    add("--write", action="store_true", help="update benchmarks/README.md and the chart")
     add("--reply-to", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    args.only = [row for name in args.only for row in GROUPS.get(name, [name])]
+    args.only = expand(args.only)
+    args.commits = {}
+    for commit, _, named in (each.partition(":") for each in args.against):
+        if unknown := set(named.split(",")) - {*names, ""}:
+            parser.error(f"--against names no such row: {', '.join(sorted(unknown))}")
+        if not (short := resolve(commit)):
+            parser.error(f"--against: git knows no commit {commit!r}")
+        args.commits[short] = expand(named.split(",")) if named else rows
     if any(value is not None and value <= 0 for value in (args.rounds, args.seconds)):
         parser.error("--rounds and --seconds must be positive")
     if args.write and set(args.contenders) != set(CONTENDERS):
@@ -65,13 +81,19 @@ def parse() -> argparse.Namespace:
     return args
 
 
+def expand(names: list[str]) -> list[str]:
+    return [row for name in names for row in GROUPS.get(name, [name])]
+
+
 def run_here(rows: list[Row], args: argparse.Namespace, fixtures: Fixtures) -> dict[str, Result]:
     results, earlier = {}, decode(publish.recorded("benchmarks")) if args.no_sweep else {}
+    commits = {Commit(name, fixtures.folder): named for name, named in args.commits.items()}
     for (name, python), group in groupby(rows, lambda row: (row.workload, row.python)):
         sharing, workload = list(group), WORKLOADS[name](fixtures)
         rounds, seconds = args.rounds or workload.schedule[0], args.seconds or workload.schedule[1]
-        settled = earlier.get(sharing[0].name, Result())
-        contest = Contest(workload, sharing, args.contenders, rounds, seconds, settled)
+        # A row that has not been recorded takes the settings of its workload's plain row.
+        settled = earlier.get(sharing[0].name) or earlier.get(name, Result())
+        contest = Contest(workload, sharing, args.contenders, rounds, seconds, settled, commits)
         for contender in contest.entrants():
             preload(contender)  # An import can turn the GIL back on, so it comes before the check.
         if python not in (None, this_python()):
@@ -93,10 +115,13 @@ def run_there(
             *(executable, "-m", "benchmarks", f"--reply-to={reply}"),
             *(f"--{name}={value}" for name in ("rounds", "seconds") if (value := vars(args)[name])),
             *["--no-sweep"] * args.no_sweep,
+            *(["--against", *args.against] if args.against else []),
             *("--contenders", *args.contenders, "--only", *(row.name for row in rows)),
         ]
+        # Without this, torchvision's import of triton would switch the GIL back on.
+        gil = {"PYTHON_GIL": "0"} if python.endswith("t") else {}
         try:
-            subprocess.run(command, check=True)
+            subprocess.run(command, check=True, env=os.environ | gil)
         except (OSError, subprocess.CalledProcessError) as error:
             print(error, file=sys.stderr)
             note = f"not run (Python {python} failed)"
@@ -139,12 +164,7 @@ def main() -> int:
     if args.write:
         published = decode(publish.record("benchmarks", encode(results)))
         publish.write_section("benchmarks", report.render(published))
-        chart.draw(published, publish.PAGE.with_name("benchmarks.svg"))
-    if len(rows) == len(ROWS):
-        costs = (sys.executable, "-m", "benchmarks.costs", "--only", "first-batch", "scale")
-        sys.stdout.flush()
-        if status := subprocess.run([*costs, *["--write"] * args.write]).returncode:
-            return status
+        chart.draw(published, publish.CHART)
     ran = [result for result in results.values() if result.environment]
     return int(OURS in args.contenders and any(OURS not in result.figures for result in ran))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .results import Result
-from .rows import BEST, ROWS, SERIAL, THREADS
+from .rows import BEST, POOL, ROWS, SERIAL, THREADS
 
 _COLOUR = "#2a78b5"
 
@@ -39,10 +39,10 @@ def draw(results: dict[str, Result], path: Path) -> None:
 
 
 def _bars(results: dict[str, Result]) -> Iterator[tuple[str, float | None]]:
-    """Label and ratio. A row that is also timed against a one-core run gets a second bar."""
-    for row in ROWS:
+    """Label and ratio. A row with a reference gets a second bar. Patched rows are left out."""
+    for row in (row for row in ROWS if "patched" not in row.options):
         result = results.get(row.name, Result())
         yield row.name, result.ratio(BEST)
         for reference in row.references:
-            if reference in (SERIAL, THREADS):
+            if reference in (SERIAL, THREADS, POOL):
                 yield f"{row.name}, over {reference}", result.ratio(reference)

@@ -6,7 +6,10 @@ import inspect
 import queue
 import threading
 import warnings
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -16,14 +19,19 @@ import torch
 import uvloop
 from torch.utils.data import DataLoader, default_collate
 
+from .dali import dali
 from .measure import Job
 
 
-def aioloader(job: Job, **options: Any) -> Iterator[Any]:
-    from aioloader import AioLoader
+def aioloader(job: Job, patched: bool = False, **options: Any) -> Iterator[Any]:
+    import aioloader
 
-    options |= {"collate_fn": job.collate, "transform": job.transform}
-    loader = AioLoader(job.dataset, batch_size=job.batch_size, shuffle=True, **options)
+    options |= {"batch_size": job.batch_size, "shuffle": True, "collate_fn": job.collate}
+    if patched:
+        aioloader.patch()
+        loader = DataLoader(job.blocking, **options)
+    else:
+        loader = aioloader.AioLoader(job.dataset, transform=job.transform, **options)
     for _ in range(job.epochs):
         yield from loader
 
@@ -136,13 +144,29 @@ def bare(job: Job, concurrency: int) -> Iterator[Any]:
         yield done.get()
 
 
+def pool(job: Job, threads: int) -> Iterator[Any]:
+    """No loader: each thread makes a whole batch. Like a loader, it stops at an epoch's end."""
+    _avoid_oversubscription(threads)
+    collate, ahead = job.collate or default_collate, deque[Future[Any]]()
+    with ThreadPoolExecutor(threads) as executor:
+        for _ in range(job.epochs):
+            for indices in _indices(replace(job, epochs=1), job.batch_size):
+                ahead.append(executor.submit(lambda i: collate(_read(job.blocking, i)), indices))
+                if len(ahead) > 2 * threads:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+
 CONTENDERS = {
     "aioloader": aioloader,
     "DataLoader": dataloader,
     "SPDL": spdl,
     "torchdata": torchdata,
     "Grain": grain,
+    "DALI": dali,
     "bare": bare,
+    "pool": pool,
 }
 
 _IMPORTS = {
@@ -150,6 +174,7 @@ _IMPORTS = {
     "SPDL": ("spdl.pipeline", "PipelineBuilder"),
     "torchdata": ("torchdata.nodes", "Loader"),
     "Grain": ("grain", "MapDataset"),
+    "DALI": ("nvidia.dali", "pipeline_def"),
 }
 
 

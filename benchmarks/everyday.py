@@ -1,5 +1,6 @@
 """Datasets as tutorials write them: in memory, with a few small library calls for each sample."""
 
+import random
 import re
 from collections.abc import Callable
 from typing import Any
@@ -112,6 +113,28 @@ class Text(Virtual):
 def pad(samples: list[Pair]) -> Pair:
     tokens, labels = zip(*samples, strict=True)
     return pad_sequence(tokens, batch_first=True), torch.tensor(labels)
+
+
+class Masked(Virtual):
+    """BERT's masking: a draw for each of 96 tokens, and more for the 15% that are chosen."""
+
+    MASK, VOCABULARY = 103, 30_000
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self.sentences = np.random.default_rng(0).integers(self.VOCABULARY, size=(512, 96)).tolist()
+
+    def __getitem__(self, index: int) -> Pair:
+        tokens = list(self.sentences[index % 512])
+        labels = [-100] * len(tokens)
+        for at, token in enumerate(tokens):
+            if random.random() < 0.15:
+                labels[at] = token
+                if (choice := random.random()) < 0.8:
+                    tokens[at] = self.MASK
+                elif choice < 0.9:
+                    tokens[at] = random.randrange(self.VOCABULARY)
+        return torch.tensor(tokens), torch.tensor(labels)
 
 
 class Graphs(Virtual):

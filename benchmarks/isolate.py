@@ -78,12 +78,15 @@ def _answer(function: Callable[[], object], parent: Connection) -> NoReturn:
 
 
 def _own_memory() -> None:
-    """Copy the parent's heap now. A real program does not pay a page fault for each object."""
+    """Copy the parent's heap now. A real program does not pay a page fault for each object.
+
+    A region of over a gibibyte is an array that is only read, and stays shared.
+    """
     populate_write = 23  # MADV_POPULATE_WRITE
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     for region in psutil.Process().memory_maps(grouped=False):
-        if region.perms == "rw-p" and region.anonymous > region.size / 4:
+        if region.perms == "rw-p" and region.size / 4 < region.anonymous < 2**30:
             madvise(int(region.addr.partition("-")[0], 16), region.size, populate_write)
 
 

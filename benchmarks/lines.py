@@ -30,15 +30,24 @@ def render(rows: Rows, results: dict[str, dict[str, Any]]) -> str:
 
 
 def main(
-    section: str, description: str, rows: Rows, packages: Sequence[str], page: Path = publish.PAGE
+    section: str,
+    description: str,
+    rows: Rows,
+    packages: Sequence[str],
+    page: Path = publish.PAGE,
+    on_request: Sequence[str] = (),
 ) -> int:
-    """`section` names the command, its part of the docs and its stored results."""
+    """`section` names the command, its part of the docs and its stored results.
+
+    The rows in `on_request` run only when `--only` names them.
+    """
+    usual = [name for name in rows if name not in on_request]
     prog = f"python -m benchmarks.{section}"
     parser = argparse.ArgumentParser(prog=prog, description=description)
     parser.add_argument(
-        "--only", nargs="+", choices=rows, default=list(rows), metavar="ROW", help=", ".join(rows)
+        "--only", nargs="+", choices=rows, default=usual, metavar="ROW", help=", ".join(rows)
     )
-    parser.add_argument("--write", action="store_true", help="update the table in docs/")
+    parser.add_argument("--write", action="store_true", help=f"update the table in {page.name}")
     args = parser.parse_args()
     if args.write:
         publish.require_section(section, page)

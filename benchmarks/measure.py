@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -18,6 +18,9 @@ from .workloads import Workload
 
 # Finalising a run would wait for its workers, and complain of open clients. The child is killed.
 _never_finalised: list[object] = []
+
+_PILOT = 0.15
+"""Seconds of a trial that sizes the epochs, and of the untimed run before it."""
 
 T = TypeVar("T")
 
@@ -49,27 +52,62 @@ def rate(workload: Workload, batches: Batches, samples: float, limit: float) -> 
     return in_child(partial(_run, workload, batches, samples, limit), timeout=limit + 30)
 
 
+def opening_rate(workload: Workload, batches: Batches, seconds: float) -> float:
+    """Samples a second over a fresh process's first `seconds`, building the loader included."""
+    run = _count if workload.kind in ("async", "blocking") else _run
+    return in_child(partial(run, workload, batches, _endless(workload), seconds), seconds + 30)
+
+
+def settled_rate(workload: Workload, batches: Batches, untimed: float, seconds: float) -> float:
+    """Samples a second within a long pass, once it has run for `untimed` seconds."""
+    return in_child(partial(_window, workload, batches, untimed, seconds))
+
+
 @contextmanager
-def epochs(
-    workload: Workload, batches: Batches, samples: float, untimed: int = 2
-) -> Iterator[Callable[[], float]]:
-    """Each call gives the rate over another epoch of one loader."""
-    # A DataLoader worker that had a batch fewer than the others would stand idle at the end.
-    even = 2 * len(os.sched_getaffinity(0)) * workload.batch_size
-    length = math.ceil(min(samples, workload.longest_epoch) / even) * even
-    rates = islice(_epoch_rates(workload, batches, length), untimed, None)
+def epochs(workload: Workload, batches: Batches, seconds: float) -> Iterator[Callable[[], float]]:
+    """Each call gives the rate over another epoch of one loader. Its first epoch is untimed."""
+    rates = islice(_epoch_rates(workload, batches, seconds), 1, None)
     with child(partial(next, rates), timeout=60) as next_rate:
         yield next_rate
 
 
 def steady_rate(workload: Workload, batches: Batches, seconds: float) -> float:
     """The rate over a second epoch of about `seconds`, when workers have started."""
-    pilot = rate(workload, batches, workload.longest_epoch // 8, seconds)
-    with epochs(workload, batches, pilot * seconds, untimed=1) as next_rate:
+    with epochs(workload, batches, seconds) as next_rate:
         return next_rate()
 
 
-def _epoch_rates(workload: Workload, batches: Batches, length: int) -> Iterator[float]:
+def _endless(workload: Workload) -> int:
+    return 1000 * workload.longest_epoch
+
+
+def _window(workload: Workload, batches: Batches, untimed: float, seconds: float) -> float:
+    """The loader is dropped at the end, so that another can follow it in this process."""
+    with closing(batches(_job(workload, _endless(workload)))) as endless:
+        _consume(next(endless), workload)
+        _rounds_of_batches(endless, workload, untimed)
+        return _rounds_of_batches(endless, workload, seconds)
+
+
+def _rounds_of_batches(endless: Iterator[Any], workload: Workload, seconds: float) -> float:
+    """The rate over at least `seconds`. Workers deliver in bursts, so it takes whole rounds."""
+    delivered, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        for batch in islice(endless, _round()):
+            _consume(batch, workload)
+            delivered += workload.batch_size
+    return delivered / elapsed
+
+
+def _round() -> int:
+    """A number of batches that gives each of DataLoader's workers the same share."""
+    return 2 * len(os.sched_getaffinity(0))
+
+
+def _epoch_rates(workload: Workload, batches: Batches, seconds: float) -> Iterator[float]:
+    even = _round() * workload.batch_size
+    pilot = _window(replace(workload, longest_epoch=32 * even), batches, _PILOT, _PILOT)
+    length = math.ceil(min(pilot * seconds, workload.longest_epoch) / even) * even
     job = replace(_job(replace(workload, longest_epoch=length), length), epochs=2**31)
     torch.manual_seed(0)
     endless = batches(job)
@@ -96,6 +134,21 @@ def _job(workload: Workload, samples: float) -> Job:
     if workload.transform:
         blocking = Transformed(blocking, workload.transform)
     return Job(dataset, blocking, workload.transform, workload.batch_size, epochs, workload.collate)
+
+
+def _count(workload: Workload, batches: Batches, samples: float, seconds: float) -> float:
+    """Only what has arrived by the deadline counts, so a stall that runs past it is charged."""
+    job = kept(_job(workload, samples))
+    torch.manual_seed(0)
+    delivered, deadline = 0, time.perf_counter() + seconds
+    for batch in kept(batches(job)):
+        if time.perf_counter() > deadline:
+            break
+        _consume(batch, workload)
+        delivered += job.batch_size
+    if not delivered:
+        raise AssertionError(f"no batch in {seconds} s")
+    return delivered / seconds
 
 
 def _run(workload: Workload, batches: Batches, samples: float, limit: float) -> float:

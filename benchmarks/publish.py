@@ -14,7 +14,8 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "benchmarks" / "README.md"
+CHART = ROOT / "docs" / "benchmarks.svg"
 RECORDS = Path(__file__).with_name("results")
 
 

@@ -10,6 +10,9 @@ OURS = "aioloader"
 PEER = "peer"
 """The fastest of the peers other than DataLoader."""
 
+AT = "aioloader at "
+"""With a commit after it, the role of that commit."""
+
 _ROLES = {BEST: (DATALOADER, CROWDED, SERIAL, PEER), DATALOADER: (DATALOADER, CROWDED, SERIAL)}
 
 
@@ -28,7 +31,7 @@ class Figure:
 @dataclass(frozen=True)
 class Result:
     figures: dict[str, Figure] = field(default_factory=dict)
-    """By role: OURS, DATALOADER, PEER, or one of the row's references."""
+    """By role: OURS, DATALOADER, PEER, one of the row's references, or an earlier commit."""
     notes: list[str] = field(default_factory=list)
     """Whoever was not run or failed, and why."""
     environment: str = ""
@@ -37,6 +40,10 @@ class Result:
     def from_json(cls, data: dict[str, Any]) -> Self:
         figures = {role: Figure(**figure) for role, figure in data["figures"].items()}
         return cls(figures, data["notes"], data["environment"])
+
+    @property
+    def commits(self) -> list[str]:
+        return [role for role in self.figures if role.startswith(AT)]
 
     def best(self, reference: str) -> Figure | None:
         roles = _ROLES.get(reference, (reference,))

@@ -9,6 +9,7 @@ CROWDED = "DataLoader with two workers a core"
 BARE = "the bare client"
 SERIAL = "num_workers=0"
 THREADS = "aioloader on threads"
+POOL = "bare threads"
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,23 @@ class Row:
     """The interpreter that it needs, if not the one that was started."""
 
 
-_EVERYDAY = ("cifar", "windows", "frame", "numpy", "audio", "text", "graphs")
+_EVERYDAY = ("cifar", "windows", "frame", "numpy", "audio", "text", "graphs", "masked")
 _FAST = ("fast-500x375", "fast-1600x1200", "fast-cifar")
+_PATCHED = {"patched": True, "num_workers": 2}
 
-GROUPS = {"everyday": _EVERYDAY, "fast": _FAST}
-"""Names that `--only` takes for several rows."""
+
+def _everyday(reference: str, python: str | None = None) -> list[Row]:
+    """Each everyday dataset with aioloader's defaults, and under a patched DataLoader."""
+    suffix = f"-{python}" if python else ""
+    return [
+        Row(f"{name}{way}{suffix}", name, (reference,), options, python)
+        for name in _EVERYDAY
+        for way, options in (("", {}), ("-patched", _PATCHED))
+    ]
+
 
 ROWS = (
-    *(Row(name, name, (SERIAL,)) for name in _EVERYDAY),
+    *_everyday(SERIAL),
     *(Row(name, name) for name in _FAST),
     Row("async", "async", (BARE, DATALOADER)),
     Row("blocking", "blocking", (BARE, DATALOADER)),
@@ -44,9 +54,16 @@ ROWS = (
     Row("train-jpeg", "train-jpeg"),
     Row("train-blocking", "train-blocking"),
     Row("train-python", "train-python", (SERIAL,)),
-    Row("windows-3.14t", "windows", (SERIAL,), python="3.14t"),
-    Row("numpy-3.14t", "numpy", (SERIAL,), python="3.14t"),
+    *_everyday(POOL, "3.14t"),
     Row("python-3.14t", "python", python="3.14t"),
     Row("train-python-3.14t", "train-python", python="3.14t"),
     Row("interpreters-3.14", "python-transform", (THREADS,), {"executor": "interpreter"}, "3.14"),
 )
+
+GROUPS = {
+    "everyday": [row.name for row in _everyday(SERIAL)],
+    "everyday-3.14t": [row.name for row in _everyday(POOL, "3.14t")],
+    "fast": list(_FAST),
+    "stores": ["async", "blocking", "train-blocking"],
+}
+"""Names that `--only` takes for several rows."""

@@ -3,6 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
+from .commits import Commit
 from .rows import CROWDED
 
 
@@ -13,6 +14,8 @@ class Entry(NamedTuple):
     """Length of its run in the sweep, as a share of a final run. Slow starters need all of it."""
     role: str | None = None
     """A place of its own in the final, where a sweep could not tell it from its neighbour."""
+    commit: Commit | None = None
+    """The version of aioloader that runs, if it is not the working tree's."""
 
 
 def candidates(kind: str, training: bool) -> list[Entry]:
@@ -22,9 +25,12 @@ def candidates(kind: str, training: bool) -> list[Entry]:
         return _paced_blocking()
     if kind in ("async", "blocking", "tail"):
         return {"async": _async, "blocking": _blocking, "tail": _tail}[kind]()
+    crowded = Entry("DataLoader", {"num_workers": 2 * cores}, role=CROWDED)
     if kind == "everyday":
-        crowded = Entry("DataLoader", {"num_workers": 2 * cores}, role=CROWDED)
         return [*_each("DataLoader", 1, "num_workers", 0, cores), crowded]
+    if kind == "fast":
+        dali = _each("DALI", 1, "threads", cores, 2 * cores)
+        return [*_each("DataLoader", 1, "num_workers", cores), crowded, *dali]
     if kind == "cpu":
         return _cpu(cores, trial=0.35)
     return _cheap(cores, trial=0.25 if kind == "large" else 0.15)

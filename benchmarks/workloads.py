@@ -28,14 +28,18 @@ class Workload:
     @property
     def steady(self) -> bool:
         """Whether a round is a later epoch of one loader, and not a fresh process's first."""
-        return self.kind == "everyday"
+        return self.kind in ("everyday", "fast")
+
+    @property
+    def on_store(self) -> bool:
+        return self.kind in ("async", "blocking", "tail")
 
     @property
     def schedule(self) -> tuple[int, float]:
         """How many rounds, of how many seconds. Shorter ones would mostly time start-up."""
-        if self.steady:
-            return 7, 0.7
-        return (3, 3.0) if self.kind in ("async", "blocking", "tail") else (5, 2.0)
+        if self.on_store:
+            return (3, 3.0) if self.kind == "tail" else (5, 2.5)
+        return (5, 1.5) if self.kind == "cpu" else (7, 0.7)
 
 
 def _store(fixtures: Fixtures, kind: str) -> Workload:
@@ -54,9 +58,12 @@ def _everyday(dataset: Callable[[int], Any], **options: Any) -> Workload:
 
 
 def _fast(stock: Callable[[int], Any], **options: Any) -> Workload:
-    from aioloader.vision import fast
+    def build(length: int) -> Any:
+        from aioloader.vision import fast  # It is imported here, from the commit being timed.
 
-    return _everyday(lambda length: fast(stock(length)), blocking=stock, **options)
+        return fast(stock(length))
+
+    return replace(_everyday(build, blocking=stock, **options), kind="fast")
 
 
 def _fast_folder(fixtures: Fixtures, size: tuple[int, int]) -> Workload:
@@ -89,6 +96,7 @@ WORKLOADS: dict[str, Callable[[Fixtures], Workload]] = {
     "audio": lambda fixtures: _everyday(everyday.Audio),
     "text": lambda fixtures: _everyday(everyday.Text, collate=everyday.pad),
     "graphs": lambda fixtures: _everyday(everyday.Graphs, collate=everyday.join),
+    "masked": lambda fixtures: _everyday(everyday.Masked),
     "fast-500x375": partial(_fast_folder, size=(500, 375)),
     "fast-1600x1200": partial(_fast_folder, size=(1600, 1200)),
     "fast-cifar": lambda fixtures: _fast(everyday.cifar()),

@@ -16,7 +16,7 @@ from ..isolate import in_child
 from ..lines import Line
 from ..workloads import WORKLOADS
 
-_SECONDS = 3
+_SECONDS = 1.5
 _EPOCHS = {"fast-500x375": 256, "fast-1600x1200": 64, "fast-cifar": 4096}
 
 

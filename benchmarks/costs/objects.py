@@ -13,8 +13,8 @@ from ..store import HOST
 from ..workloads import Workload
 from . import compare
 
-SECONDS, ROUNDS = 3, 41
-CONCURRENCIES = (128, 192, 256, 384, 512, 768, 1024)
+SECONDS, ROUNDS = 1.5, 7
+CONCURRENCIES = (192, 384, 768)
 
 
 class BareObjects(Virtual):
@@ -50,7 +50,7 @@ def object_folder(fixtures: Fixtures) -> Iterator[Line]:
         return measure.rate(workload, partial(client, concurrency=concurrency), samples, limit)
 
     def best(client: Callable[..., Any]) -> tuple[float, int]:
-        sweep = compare([partial(bare, client, n, 10**5, SECONDS) for n in CONCURRENCIES], rounds=5)
+        sweep = compare([partial(bare, client, n, 10**5, SECONDS) for n in CONCURRENCIES], rounds=1)
         return max(zip(sweep, CONCURRENCIES, strict=True))
 
     pilot, concurrency = best(contenders.bare)

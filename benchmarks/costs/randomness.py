@@ -10,20 +10,13 @@ from functools import partial
 
 from aioloader import AioLoader
 
-from ..datasets import Virtual
 from ..fixtures import Fixtures
 from ..isolate import in_child
 from ..lines import Line
 from ..workloads import WORKLOADS, Workload
-from . import overhead
 
 _ON, _OFF = {"isolate_rng": True}, {"isolate_rng": False}
-_PAIRS, _SITTINGS, _EPOCH = 300, 10, 320
-
-
-class Pairs(Virtual):
-    def __getitem__(self, index: int) -> tuple[int, int]:
-        return index, index
+_PAIRS, _SITTINGS, _EPOCH = 42, 2, 128
 
 
 def jpeg(fixtures: Fixtures) -> Iterator[Line]:
@@ -64,13 +57,3 @@ def _timer(workload: Workload, options: dict[str, bool]) -> Callable[[], float]:
 
     multiprocessing.get_context("fork").Process(target=serve).start()
     return timer
-
-
-def idle(fixtures: Fixtures) -> Iterator[Line]:
-    workload = Workload("cheap", Pairs, batch_size=256, longest_epoch=2**18)
-    on, off = overhead(workload, _ON, _OFF, rounds=7, seconds=1)
-    microseconds = 1e6 / on - 1e6 / off
-    yield Line(
-        "`isolate_rng=True` against `False`, for each sample that draws nothing",
-        f"{microseconds:.2f} µs",
-    )
