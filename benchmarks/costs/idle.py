@@ -21,7 +21,7 @@ from ..isolate import child
 from ..lines import Line
 
 ROUNDS = 7
-BATCH_SIZE, BATCHES, PASSES = 256, 256, 40
+BATCH_SIZE, BATCHES, PASSES = 256, 256, 100
 FURTHER = 32
 
 _DRAWS = {
@@ -52,8 +52,8 @@ class Draws(Virtual):
 def engine(fixtures: Fixtures) -> Iterator[Line]:
     cases = [
         Case(Virtual(1), 1, PASSES),
-        Case(Virtual(BATCHES), 1, 4),
-        Case(Virtual(BATCHES * BATCH_SIZE), BATCH_SIZE),
+        Case(Virtual(BATCHES), 1, 8),
+        Case(Virtual(BATCHES * BATCH_SIZE), BATCH_SIZE, 4),
     ]
     rounds = _microseconds(cases)
     costs = {
@@ -74,8 +74,9 @@ def engine(fixtures: Fixtures) -> Iterator[Line]:
 def draws(fixtures: Fixtures) -> Iterator[Line]:
     for name, draw in _DRAWS.items():
         length = 1024 if name.startswith("torch") else 4096
-        counts = (0, 1, 1 + FURTHER)
-        rounds = _microseconds([Case(Draws(length, draw, n), BATCH_SIZE) for n in counts])
+        passes = {0: 4, 1: 4, 1 + FURTHER: 1}
+        cases = [Case(Draws(length, draw, count), BATCH_SIZE, n) for count, n in passes.items()]
+        rounds = _microseconds(cases)
         added = [np.subtract(ours, theirs) / length for ours, theirs in rounds]
         first = [one - none for none, one, _ in added]
         further = [(many - one) / FURTHER for _, one, many in added]

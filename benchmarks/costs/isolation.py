@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+from torch.utils.data import DataLoader
 
 from aioloader import AioLoader
 
@@ -80,7 +81,9 @@ def first_batch(fixtures: Fixtures) -> Iterator[Line]:
 
 def _lines(holding: str, build: Callable[[], Any]) -> list[Line]:
     """The dataset is built once, and each loader is the first of a process forked from here."""
-    dataset, lines = build(), []
+    dataset = build()
+    plain = statistics.median(in_child(partial(_plain, dataset)) for _ in range(3))
+    lines = [Line(f"First batch with {holding}, `DataLoader(num_workers=0)`", f"{plain:.0f} ms")]
     for label, options in _WORKERS.items():
         auto, shared = (
             partial(_first, dataset, **options, isolation=i) for i in ("auto", "shared")
@@ -106,6 +109,12 @@ def _first(dataset: Any, **options: Any) -> tuple[float, float]:
         batches = iter(loader)
         next(batches)
         return 1000 * (time.perf_counter() - start), (_anonymous() - before) / MIB
+
+
+def _plain(dataset: Any) -> float:
+    start = time.perf_counter()
+    next(iter(DataLoader(dataset, batch_size=32)))
+    return 1000 * (time.perf_counter() - start)
 
 
 def _anonymous() -> int:
