@@ -5,11 +5,15 @@ import errno
 import fcntl
 import itertools
 import logging
+import os
 import pickle
+import re
 import traceback
 from urllib.parse import urlsplit
 
 import pytest
+from obstore.exceptions import BaseError
+from obstore.store import AzureStore, HTTPStore, S3Store
 
 from aioloader import AioLoader
 from aioloader.datasets import ObjectFolder, Shards, _http
@@ -41,7 +45,11 @@ def test_a_link_reaches_the_server_as_typed(typed, sent):
 
 @pytest.fixture
 def clouds(monkeypatch):
-    """Sends the requests for any link to the server that is passed, under the link's host."""
+    """Makes every client's request for any host end at the server that is passed.
+
+    The package's own requests arrive under the link's host, and signed ones for S3 as at an
+    endpoint. For all others the server is the proxy, and it refuses them.
+    """
 
     def divert(server):
         def send(method, url, headers, name, send=_http.send):
@@ -49,12 +57,35 @@ def clouds(monkeypatch):
             return send(method, f"{server.url}/{host}{path}{query and '?'}{query}", headers, name)
 
         monkeypatch.setattr(_http, "send", send)
-        # A request that takes another way then also ends at the server, which refuses it.
-        for name, value in {"https_proxy": server.url, "no_proxy": "127.0.0.1"}.items():
+        for name in list(os.environ):
+            if re.match("(AWS|AZURE)_.*(ENDPOINT|PROXY)|REQUEST_METHOD", name):
+                monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+        monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "dGVzdA==")  # No identity is looked up.
+        proxies = dict.fromkeys(["http_proxy", "https_proxy", "all_proxy"], server.url)
+        for name, value in {**proxies, "no_proxy": "127.0.0.1"}.items():
             monkeypatch.setenv(name, value)
             monkeypatch.setenv(name.upper(), value)
+        assert_obstore_takes_the_proxy(server)
 
     return divert
+
+
+def assert_obstore_takes_the_proxy(server):
+    """The URL is the same server's under another name, so a client that goes direct stays here."""
+    host = f"localhost:{server.server_port}"
+    url = f"https://{host}"
+    options = {"retry_config": {"max_retries": 0}, "client_options": {"timeout": "5s"}}
+    for store in (
+        HTTPStore(url, **options),
+        S3Store("b", endpoint=url, **options),
+        AzureStore("c", account_name="a", endpoint=url, **options),
+    ):
+        with pytest.raises(BaseError):
+            store.head("k")
+        assert [request[:2] for request in server.seen] == [("CONNECT", host)]
+        server.seen.clear()
 
 
 @pytest.mark.parametrize(
@@ -79,15 +110,13 @@ def test_a_clouds_host_changes_nothing(clouds, link):
     assert not any("Authorization" in request.headers for request in server.seen)
 
 
-def test_a_plain_link_into_a_private_bucket_is_signed(clouds, monkeypatch):
+def test_a_plain_link_into_a_private_bucket_is_signed(clouds):
     def answer(request):
         signed = "AWS4-HMAC" in request.headers.get("Authorization", "")
         return file_reply(request, BODY, **{"Last-Modified": DATE}) if signed else (403, {}, b"")
 
     with Web(answer) as server:
         clouds(server)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
         assert list(Shards("https://b.s3.us-east-1.amazonaws.com/k.jsonl")) == list(range(9))
         server.seen.clear()
         folder = ObjectFolder("https://s3.us-east-1.amazonaws.com/b/data", keys=["1", "2"])

@@ -46,6 +46,11 @@ class _Scripted(_Handler):
 
     do_HEAD = do_GET
 
+    def do_CONNECT(self):
+        """As a proxy, it notes the request for a tunnel and opens none."""
+        self.server.seen.append(Request(self.command, self.path, self.headers, time.monotonic()))
+        self.send_error(403)
+
 
 class Web(Store):
     """`answer(request)` gives the status, headers and body, or `None` to hang up."""
