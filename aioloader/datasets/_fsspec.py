@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import re
+import textwrap
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, TypeVar
@@ -19,15 +21,17 @@ from aioloader.datasets._outages import STALL_SECONDS, Health, Patience, Unavail
 T = TypeVar("T")
 
 _VERSION_FIELDS = (
-    *("ETag", "etag", "blob_id", "xet_hash", "sha", "md5", "CRC"),
-    *("mtime", "modificationTime", "LastModified", "last_modified", "updated", "modify", "created"),
+    *("etag", "blobid", "xethash", "sha", "md5", "crc"),
+    *("mtime", "modificationtime", "lastmodified", "modified", "updated", "modify", "created"),
 )
-"""What file systems call a file's version, in the order of preference."""
+"""What file systems call a file's version, best first, in lower case and without underscores."""
+_REFUSAL = re.compile(r"(permission|access( is)?) denied", re.IGNORECASE)
+"""How a client that raises no `PermissionError` words one."""
+_LONGEST_REASON = 400
+"""Hadoop's errors hold a whole Java stack trace."""
 _MISTAKES = (ValueError, TypeError, LookupError, NotImplementedError, IsADirectoryError)
 """These are about the request, so sending it again would not help."""
 _MOST_CONNECTIONS = 8
-_BLOCK_BYTES = 1 << 15
-"""fsspec reads one block more than it is asked for."""
 _SLOWEST_BYTES_A_SECOND = 1 << 16
 
 _idle: "WeakKeyDictionary[FileSystem, deque[tuple[int, Any]]]" = WeakKeyDictionary()
@@ -103,11 +107,12 @@ class FileSystem:
             reason = reason.replace(password, "***")
         response = getattr(error, "response", None)
         status = getattr(response, "status_code", 0)
-        if isinstance(error, FileNotFoundError | PermissionError):
-            status = 404 if isinstance(error, FileNotFoundError) else 403
-        failure = failure_of(
-            f"cannot read {self._scheme}://{key}", status, " ".join(reason.split())
-        )
+        if isinstance(error, FileNotFoundError):
+            status = 404
+        elif isinstance(error, PermissionError) or (not status and _REFUSAL.search(reason)):
+            status = 403
+        reason = textwrap.shorten(reason, _LONGEST_REASON)
+        failure = failure_of(f"cannot read {self._scheme}://{key}", status, reason)
         if may_pass(status):
             return Unavailable(failure, True, retry_after(status, getattr(response, "headers", {})))
         return failure if status or isinstance(error, _MISTAKES) else Unavailable(failure, False)
@@ -154,7 +159,8 @@ def _entries(client: Any, path: str) -> list[tuple[str, Mapping[str, Any]]]:
 
 
 def _tag(info: Mapping[str, Any]) -> str | None:
-    return next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), None)
+    fields = {str(name).lower().replace("_", ""): value for name, value in info.items() if value}
+    return next((str(fields[name]) for name in _VERSION_FIELDS if name in fields), None)
 
 
 def _version(client: Any, path: str) -> Version:
@@ -167,7 +173,12 @@ def _version(client: Any, path: str) -> Version:
 
 def _read(client: Any, path: str, start: int, end: int) -> tuple[bytes, Version]:
     """fsspec does not say which version it read, so the version is asked for afterwards."""
-    with client.open(path, "rb", block_size=_BLOCK_BYTES) as file:
+    from fsspec.caching import BaseCache
+
+    with client.open(path, "rb") as file:
+        # fsspec would read megabytes ahead, and no option for that works with every client.
+        if isinstance(cache := getattr(file, "cache", None), BaseCache):
+            file.cache = BaseCache(0, cache.fetcher, cache.size)
         file.seek(start)
         data = file.read(end - start)
     return data, _version(client, path)

@@ -43,6 +43,7 @@ def name_of(store: ObjectStore) -> str:
 def without_credentials(text: str) -> str:
     text = re.sub(r"(?<=://)[^/\s]*:\S*@", "***@", text)
     text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+    text = re.sub(r"(/[^?\s]*\?)[^\s\")]*=[^\s\")]*", r"\1***", text)  # urllib3 shows only a path.
     return re.sub(r"(://[^?\s]*\?)[^\s\")]*", r"\1***", text)
 
 

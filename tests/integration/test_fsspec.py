@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import pickle
 import threading
 import uuid
@@ -12,11 +13,12 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import numpy as np
+import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import close_session, constants
-from pyarrow.fs import LocalFileSystem
 
 from aioloader.datasets import Shards, Tokens
 from tests.integration.shard_files import loader_of, numbers_in, write
@@ -114,7 +116,7 @@ class OnArrow(ArrowFSWrapper):
     """`hdfs://` is this wrapper around pyarrow's Hadoop client. Here it is around a disk."""
 
     def __init__(self, **options):
-        super().__init__(LocalFileSystem(), **options)
+        super().__init__(pyarrow.fs.LocalFileSystem(), **options)
 
 
 @pytest.fixture(params=["hf", "memory", "local", "arrow", "ftp"])
@@ -233,31 +235,98 @@ def test_the_hub_is_asked_little_and_only_for_the_wanted_columns(hub, body_of):
     assert len(hub.api.seen) == 2 + 2
 
 
-def test_webhdfs_that_goes_down_meanwhile(body_of):
-    """The server follows the WebHDFS REST API's documented replies."""
-    files, count = {"a.tar": body_of("tar", range(9))}, itertools.count()
+def webhdfs(request, files):
+    """Answers as the WebHDFS REST API is documented to."""
 
     def status(name):
         size = len(files[name])
         return {"pathSuffix": name, "type": "FILE", "length": size, "modificationTime": 1}
 
+    _, _, path, query, _ = urlsplit(request.target)
+    name, asked = path.rpartition("/")[2], {k: v for k, (v,) in parse_qs(query).items()}
+    if asked["op"] == "OPEN" and "datanode" not in asked:
+        return (
+            307,
+            {"Location": f"http://{request.headers['Host']}{request.target}&datanode=1"},
+            b"",
+        )
+    if asked["op"] == "OPEN":
+        return 200, {}, files[name][int(asked["offset"]) :][: int(asked["length"])]
+    if asked["op"] == "GETFILESTATUS":
+        return 200, {}, json.dumps({"FileStatus": status(name)}).encode()
+    return 200, {}, json.dumps({"FileStatuses": {"FileStatus": [*map(status, files)]}}).encode()
+
+
+def test_webhdfs_that_goes_down_meanwhile(body_of):
+    files, count = {"a.tar": body_of("tar", range(9))}, itertools.count()
+
     def answer(request):
-        if next(count) in (3, 4, 5):
-            return 503, {}, b"<html>"
-        _, _, path, query, _ = urlsplit(request.target)
-        name, asked = path.rpartition("/")[2], {k: v for k, (v,) in parse_qs(query).items()}
-        if asked["op"] == "OPEN" and "datanode" not in asked:
-            return 307, {"Location": f"{server.url}{request.target}&datanode=1"}, b""
-        if asked["op"] == "OPEN":
-            return 200, {}, files[name][int(asked["offset"]) :][: int(asked["length"])]
-        if asked["op"] == "GETFILESTATUS":
-            return 200, {}, json.dumps({"FileStatus": status(name)}).encode()
-        return 200, {}, json.dumps({"FileStatuses": {"FileStatus": [*map(status, files)]}}).encode()
+        return (503, {}, b"<html>") if next(count) in (3, 4, 5) else webhdfs(request, files)
 
     with Web(answer) as server:
         loader = loader_of(Shards(server.url.replace("http", "webhdfs") + "/data/*.tar"))
         assert flat(loader) == list(range(9))
         assert loader.stats().retries == 3
+
+
+def test_nothing_past_a_range_is_downloaded():
+    with Web(lambda request: webhdfs(request, {"a.bin": bytes(1 << 20)})) as server:
+        tokens = Tokens(server.url.replace("http", "webhdfs") + "/a.bin", 10, dtype="uint8")
+        assert tokens[3].tolist() == [0] * 10
+    asked = [parse_qs(urlsplit(each.target).query) for each in server.seen]
+    assert [(q["offset"], q["length"]) for q in asked if "datanode" in q] == [(["30"], ["10"])]
+
+
+def test_a_token_from_fsspecs_configuration_is_not_shown(monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "webhdfs", {"token": "sesame"})
+    with Web(None) as server:
+        url = server.url.replace("http", "webhdfs")
+    with pytest.raises(OSError, match="ConnectionError") as caught:
+        Shards(f"{url}/*.tar")
+    assert "sesame" not in str(caught.value)
+
+
+class LikeHdfsNative(LocalFileSystem):
+    """A disk with the field names and errors of the hdfs-native package."""
+
+    protocol = "native"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return urlsplit(path).path
+
+    def info(self, path, **options):
+        info = super().info(path, **options)
+        kept = {name: info[name] for name in ("name", "size", "type")}
+        return {**kept, "modification_time": info["mtime"]}
+
+    def _open(self, path, *args, **options):
+        if "private" in path:
+            trace = "\tat org.apache.hadoop.hdfs.Server.run(Server.java:1)\n" * 50
+            raise RuntimeError(f"AccessControlException: Permission denied: user=guest\n{trace}")
+        return super()._open(path, *args, **options)
+
+
+@pytest.fixture
+def native(tmp_path):
+    fsspec.register_implementation("native", LikeHdfsNative, clobber=True)
+    return f"native://{tmp_path}"
+
+
+def test_a_change_at_the_same_size_is_seen_however_the_date_is_spelt(native, tmp_path):
+    os.utime(write(tmp_path / "a.tar", range(9)), (1, 1))
+    next(iter(loader := loader_of(Shards(f"{native}/*.tar"))))
+    state = stored(loader)
+    write(tmp_path / "a.tar", range(1, 10))
+    with pytest.raises(ValueError, match="changed"):
+        loader_of(Shards(f"{native}/*.tar")).load_state_dict(state)
+
+
+def test_refused_access_fails_at_once_whatever_its_type(native, tmp_path):
+    write(tmp_path / "private.tar", [0])
+    with pytest.raises(PermissionError, match="user=guest") as caught:
+        list(Shards(f"{native}/*.tar", retry_for=5))
+    assert len(str(caught.value)) < 1000
 
 
 @pytest.mark.parametrize(
