@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import random
 import statistics
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -23,13 +25,21 @@ def state(fixtures: Fixtures) -> Iterator[Line]:
     lines = "".join(f'{{"text": "document {number}"}}\n' for number in range(LINES_A_FILE))
     for number in range(FILES):
         (fixtures.folder / f"window-{number}.jsonl").write_text(lines)
-    saves = [s for _ in range(_CHILDREN) for s in in_child(partial(_saves, fixtures.folder))]
+    saves: list[tuple[float, int]] = []
+    bare: list[float] = []
+    for _ in range(_CHILDREN):
+        saves += in_child(partial(_saves, fixtures.folder))
+        bare += in_child(_bare_saves)
     seconds, sizes = zip(*saves, strict=True)
     yield Line(
         f"`state_dict()` with `Shuffle({WINDOW:_})` on {FILES} JSONL shards",
-        f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), for "
-        f"{max(sizes) / 1e6:.1f} MB of JSON",
+        f"{_spread(seconds)}, for {max(sizes) / 1e6:.1f} MB of JSON",
     )
+    yield Line("A bare loop that writes the same lists and checksum", _spread(bare))
+
+
+def _spread(seconds: Sequence[float]) -> str:
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
 
 
 def _saves(folder: Path) -> list[tuple[float, int]]:
@@ -46,3 +56,22 @@ def _saves(folder: Path) -> list[tuple[float, int]]:
         if len(saved["more"]["shards"]["held"]) < WINDOW - 1:
             raise AssertionError("the window was not full")
     return saves
+
+
+def _bare_saves() -> list[float]:
+    """A shuffled window holds each sample with its position and its address, as plain tuples."""
+    dice, seconds = random.Random(0), []
+    stamp, window = dice.getrandbits(60), []
+    for number in range(WINDOW):
+        at = number // 8 * 26
+        address = 0, 0, number % FILES, stamp, at, at, at + 26
+        window.append((dice.getrandbits(62), address, {"text": f"document {number}"}))
+    dice.shuffle(window)
+    for _ in range(_SAVES_A_CHILD):
+        start = time.perf_counter()
+        positions = [held[0] for held in window]
+        addresses = [list(held[1]) for held in window]
+        saved = {"window": positions, "positions": positions.copy(), "held": addresses}
+        zlib.crc32(json.dumps(saved, sort_keys=True, check_circular=False).encode())
+        seconds.append(time.perf_counter() - start)
+    return seconds

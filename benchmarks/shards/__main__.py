@@ -21,6 +21,7 @@ ROWS: lines.Rows = {
 }
 
 _PACKAGES = ("obstore", "pyarrow", "webdataset", "datasets", "torchvision", "simplejpeg")
+_PAGE = publish.ROOT / "benchmarks" / "README.md"
 
 if __name__ == "__main__":
-    sys.exit(lines.main("shards", __doc__, ROWS, _PACKAGES, publish.ROOT / "docs" / "shards.md"))
+    sys.exit(lines.main("shards", __doc__, ROWS, _PACKAGES, _PAGE))
