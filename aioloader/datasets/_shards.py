@@ -30,8 +30,10 @@ from aioloader.datasets._outages import RETRY_FOR, Patience
 from aioloader.datasets._patterns import Catalog
 from aioloader.datasets._tar import Tar
 
-_SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json(?=\.))(?:\.(gz|zst))?|tgz|parquet)$")
-_LONGEST_SUFFIX = len(".ndjson.zst")
+_SUFFIX = re.compile(
+    r"\.(?:(tar|jsonl|ndjson|json(?=\.))(?:\.(gz|bz2|xz|zst)(?:(?<=zst)d)?)?|tgz|parquet)$"
+)
+_LONGEST_SUFFIX = len(".ndjson.zstd")
 _SHUFFLED_LANES = 8
 """Stored checkpoints and seeded orders depend on it."""
 _FILES_AHEAD = 24
@@ -221,8 +223,8 @@ def _kind_of(key: str) -> tuple[str, str | None]:
     if (suffix := _SUFFIX.search(key[-_LONGEST_SUFFIX:].lower())) is None:
         raise ValueError(
             f"cannot tell how to read {key}: Shards knows .tar, .tgz, .parquet, .jsonl and "
-            ".ndjson, and .gz or .zst after .tar, .jsonl, .ndjson and .json. Narrow the pattern, "
-            "or give read= a generator function that takes the open file"
+            ".ndjson, and .gz, .bz2, .xz or .zst after .tar, .jsonl, .ndjson and .json. Narrow the "
+            "pattern, or give read= a generator function that takes the open file"
         )
     return ("tar", "gz") if suffix[0] == ".tgz" else (suffix[1] or "parquet", suffix[2])
 

@@ -47,7 +47,7 @@ def packed(folder, kind, packer, suffix=""):
 @pytest.mark.parametrize("packer", PACKERS)
 @pytest.mark.parametrize("kind", ["tar", "jsonl"])
 def test_compression_is_told_by_the_first_bytes_whatever_the_name(tmp_path, kind, packer):
-    for suffix in ("", ".gz", ".zst"):
+    for suffix in ("", ".gz", ".bz2", ".xz", ".zst", ".zstd"):
         assert numbers_in(packed(tmp_path, kind, packer, suffix)) == list(range(9))
 
 
