@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -87,7 +87,7 @@ def _loader(tars: object, tables: object, rank: int) -> AioLoader[Any]:
     )
 
 
-def _train(url: str, rank: int, log: Path) -> None:
+def _train(url: str, rank: int, log: Path, heap: Any) -> None:
     """Log each sample's number. As a model would be, the log is rolled back to the checkpoint."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
@@ -106,18 +106,28 @@ def _train(url: str, rank: int, log: Path) -> None:
                     json.dumps([logged, loader.state_dict()])
                 )
                 new.replace(checkpoint)
+                heap.value = (info := psutil.heap_info()).heap_used + info.mmap_used
             time.sleep(STEP_SECONDS)
+
+
+class _Memory(NamedTuple):
+    """In MiB. Resident memory also holds what has been freed and `malloc` has kept."""
+
+    resident: float
+    heap_in_use: float
 
 
 class _Rank:
     def __init__(self, url: str, number: int, folder: Path) -> None:
         self._url, self.number, self.log = url, number, folder / f"rank-{number}.log"
         self.log.touch()
+        self._heap = FORK.RawValue("q")
         self._process: Any = None
 
     def start(self) -> None:
         if self._process is None:
-            self._process = FORK.Process(target=_train, args=(self._url, self.number, self.log))
+            arguments = self._url, self.number, self.log, self._heap
+            self._process = FORK.Process(target=_train, args=arguments)
             self._process.start()
 
     def kill(self) -> None:
@@ -126,18 +136,19 @@ class _Rank:
             self._process.join()
             self._process = None
 
-    def mebibytes(self) -> float:
-        """Its resident memory. A rank that has ended by itself fails the run."""
+    def memory(self) -> _Memory:
+        """A rank that has ended by itself fails the run."""
         if self._process is None:
-            return 0.0
+            return _Memory(0, 0)
         if not self._process.is_alive():
             raise ChildFailed(f"rank {self.number} ended with status {self._process.exitcode}")
-        return psutil.Process(self._process.pid).memory_info().rss / 2**20
+        resident = psutil.Process(self._process.pid).memory_info().rss
+        return _Memory(resident / 2**20, self._heap.value / 2**20)
 
 
 def _spell(
     weather: str, seconds: int, ranks: list[_Rank], doomed: list[_Rank], dice: random.Random
-) -> list[float]:
+) -> list[_Memory]:
     """Return readings of the last rank's memory.
 
     A store that a process has never reached fails at once, so a killed rank waits for its return.
@@ -151,7 +162,7 @@ def _spell(
             if weather in (CALM, THROTTLES):
                 rank.start()
         time.sleep(_TICK_SECONDS)
-        readings.append([rank.mebibytes() for rank in ranks][-1])
+        readings.append([rank.memory() for rank in ranks][-1])
     return readings
 
 
@@ -183,7 +194,7 @@ def soak(fixtures: Fixtures) -> Iterator[Line]:
                 kills, before = kills + len(doomed), ranks[-1].log.stat().st_size
                 readings = _spell(weather, seconds, ranks, doomed, dice)
                 if weather == CALM and ranks[-1] not in doomed:
-                    memory.append(statistics.median(readings))
+                    memory.append(_Memory(*map(statistics.median, zip(*readings, strict=True))))
                     if ranks[-1].log.stat().st_size == before:
                         raise ChildFailed(f"nothing was read after {SPELLS[number - 1][0]!r}")
         finally:
@@ -201,9 +212,12 @@ def soak(fixtures: Fixtures) -> Iterator[Line]:
             str(store.requests[WEATHERS.index(each)]) for each in (THROTTLES, RESETS, STALLS)
         ),
     )
-    yield Line(
-        "One process's median memory in the calm after each outage",
-        ", ".join(f"{each:,.0f}" for each in memory) + " MiB",
-    )
-    if memory[-1] > memory[0] + ALLOWED_MIB:
-        raise ChildFailed(f"memory grew by more than {ALLOWED_MIB} MiB")
+    kinds = dict(zip(["resident memory", "heap in use"], zip(*memory, strict=True), strict=True))
+    for kind, medians in kinds.items():
+        yield Line(
+            f"One process's median {kind} in the calm after each outage",
+            ", ".join(f"{each:,.0f}" for each in medians) + " MiB",
+        )
+    for kind, medians in kinds.items():
+        if medians[-1] > medians[0] + ALLOWED_MIB:
+            raise ChildFailed(f"{kind} grew by more than {ALLOWED_MIB} MiB")
