@@ -57,7 +57,9 @@ def test_pretraining_goes_on_with_three_ranks_and_new_weights_and_loses_no_token
     assert len({rank["weights"][-1] for rank in second} - {first[0]["weights"][-1]}) == 1
     before, after = (flat(rank["tokens"] for rank in run) for run in (first, second))
     assert len(after) == 3 * (job.STEPS - job.SAVED_AT) * 64
-    assert 0.2 < share_of_code(before) < 0.3 and 0.65 < share_of_code(after) < 0.8
+    # The new weights hold once the documents that were read before the checkpoint have come.
+    settled = flat(rank["tokens"][len(rank["tokens"]) // 2 :] for rank in second)
+    assert 0.2 < share_of_code(before) < 0.3 and 0.68 < share_of_code(settled) < 0.82
 
     # One more rank reads on past the first round, which must then have come exactly once.
     with job.loader_of(tmp_path, 3, steps=200) as rest:

@@ -18,7 +18,7 @@ from aioloader import AioLoader, Mix, Pack, Shuffle
 from aioloader.datasets import Shards
 from aioloader.integrations.distributed import AllRanks
 
-SAVED_AT, STEPS, VOCABULARY = 6, 18, 1024
+SAVED_AT, STEPS, VOCABULARY = 6, 30, 1024
 
 
 def tokenize(row):
@@ -69,7 +69,8 @@ def main():
             save("checkpoint")
         if first and step == SAVED_AT + 2:
             os.kill(os.getpid(), signal.SIGKILL)
-    save("end")
+        if step == STEPS - SAVED_AT:  # After the loop, a state would be of the next epoch.
+            save("end")
     dist.destroy_process_group()
 
 
