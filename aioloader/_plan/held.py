@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aioloader._plan.cursor import Progress, Snapshot, SourceProgress
+from aioloader._plan.pieces import Address
 
 
 class Fetched(NamedTuple):
@@ -26,6 +27,8 @@ class Fetched(NamedTuple):
     """Where a stream must start to give these again."""
     substitutes: Mapping[int, Any] = {}
     """By position, the index that was read in place of one that failed."""
+    round_length: int = 0
+    """The positions in each round of a map-style dataset, or 0 if that is not known."""
 
 
 class Origin(int):
@@ -38,6 +41,12 @@ class Origin(int):
         self = int.__new__(cls, fetched.positions[slot])
         self.fetched, self.index = fetched, fetched.indices[slot]
         return self
+
+    def part_and_round(self) -> tuple[int, int]:
+        """The sample's part of a `Mix`, and its round of that. Each is 0 where it is not known."""
+        if type(self.index) is Address:
+            return self.index.part, self.index.round
+        return 0, self // length if (length := self.fetched.round_length) else 0
 
 
 class Group(tuple[Any, ...]):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, cast
 
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from aioloader._options import Options
 from aioloader._plan import libraries, own_state
@@ -118,6 +118,12 @@ class Sampling:
     @property
     def stride(self) -> int:
         return self.world if self.split else 1
+
+    @property
+    def round_length(self) -> int:
+        """The positions in a round over all ranks, or 0. A custom sampler's `len` may draw."""
+        known = not self.iterated or type(self.source) in (RandomSampler, DistributedSampler)
+        return len(self.source) * self.world // self.stride if known and self.endless else 0
 
     @property
     def stateful(self) -> Any:

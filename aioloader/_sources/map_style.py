@@ -167,6 +167,7 @@ class MapSource:
             plan.indices,
             whole=self._needs_neighbours or plan.drew,
             substitutes=block.substitutes,
+            round_length=self._sampling.round_length,
         )
         origins = [Origin(fetched, slot) for slot in block.slots]
         if again and not plan.wanted:

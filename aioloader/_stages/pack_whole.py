@@ -12,6 +12,42 @@ from aioloader._stages.token_fields import TokenFields
 from aioloader._util.seeds import derive
 
 
+class _ByLength:
+    """The numbers of the waiting examples, for each round of each part of the dataset.
+
+    Under `steps=` a window can hold several rounds. If it chose among them all, examples of
+    convenient lengths would come again before the others had come once.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[int, dict[int, list[tuple[int, int]]]] = {}
+        """Each list has lengths and negated numbers, in ascending order."""
+
+    def add(self, number: int, item: Item) -> None:
+        part, round = item.origin.part_and_round()
+        bisect.insort(self._parts.setdefault(part, {}).setdefault(round, []), _entry(number, item))
+
+    def remove(self, number: int, item: Item) -> None:
+        part, round = item.origin.part_and_round()
+        entries = self._parts[part][round]
+        del entries[bisect.bisect_left(entries, _entry(number, item))]
+        if not entries:
+            del self._parts[part][round]
+
+    def longest(self, room: int) -> int | None:
+        """The longest example that fits in `room`, from the earliest round of any part."""
+        fitting = []
+        for rounds in filter(None, self._parts.values()):
+            entries = rounds[min(rounds)]
+            if count := bisect.bisect_right(entries, (room, 0)):
+                fitting.append(entries[count - 1])
+        return -max(fitting)[1] if fitting else None
+
+
+def _entry(number: int, item: Item) -> tuple[int, int]:
+    return len(item.value[0]), -number
+
+
 class WholePacker(Window):
     """A block begins with the oldest example, so that none waits for long. The longest example
     that still fits is then added, again and again.
@@ -24,8 +60,7 @@ class WholePacker(Window):
     def __init__(self, fields: TokenFields, capacity: int) -> None:
         self._fields, self._capacity = fields, capacity
         self._waiting: dict[int, Item] = {}
-        self._by_length: list[tuple[int, int]] = []
-        """The length and the negated number of each waiting example, in ascending order."""
+        self._by_length = _ByLength()
         self._arrived = self._oldest = 0
         # A snapshot is the lengths of these two logs, so it costs no copy.
         self._came: list[tuple[int, Any]] = []
@@ -43,7 +78,7 @@ class WholePacker(Window):
         number, self._arrived = self._arrived, self._arrived + 1
         size = length * self._fields.token_bytes
         self._waiting[number] = Item(example, item.key, item.position, item.origin, size, None)
-        bisect.insort(self._by_length, (length, -number))
+        self._by_length.add(number, self._waiting[number])
         self._came.append((number, item.key))
         self.size += size
 
@@ -52,15 +87,14 @@ class WholePacker(Window):
             return None
         while self._oldest not in self._waiting:
             self._oldest += 1
-        by_length, room, items = self._by_length, self._fields.length, []
-        oldest = len(self._waiting[self._oldest].value[0]), -self._oldest
-        place = bisect.bisect_left(by_length, oldest)
-        while place >= 0:
-            length, negated = by_length.pop(place)
-            items.append(self._waiting.pop(-negated))
-            self._went.append(-negated)
-            room -= length
-            place = bisect.bisect_right(by_length, (room, 0)) - 1
+        room, items = self._fields.length, []
+        number: int | None = self._oldest
+        while number is not None:
+            items.append(item := self._waiting.pop(number))
+            self._by_length.remove(number, item)
+            self._went.append(number)
+            room -= len(item.value[0])
+            number = self._by_length.longest(room)
         self.size -= sum([item.size for item in items])
         if len(self._went) > 4 * self._capacity:
             self._came, self._went = [(n, item.key) for n, item in self._waiting.items()], []

@@ -137,6 +137,10 @@ RECIPES = {
         "transform": [chat, Pack(4, split=False, pad=PAD, window=3), Shuffle(2), total_of_labels],
         "on_error": "drop",
     },
+    "whole examples in rounds": {
+        "transform": [chat, Pack(8, split=False, pad=PAD, window=30), total_of_labels],
+        "steps": 9,
+    },
     "cut examples": {"transform": [chat, Pack(4, pad=PAD), Shuffle(2), total_of_labels]},
     "lists": {"transform": [Stage(together, batch=3), Shuffle(3)]},
     "lists that fail": {"transform": [many, Stage(together_awaited, batch=4)], "on_error": "drop"},

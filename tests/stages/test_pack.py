@@ -1,11 +1,13 @@
 """`Pack` with whole examples, and with fields other than `"input_ids"`."""
 
+import itertools
 import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
 
 from aioloader import AioLoader, Mix, Pack, Shuffle, Stage
 from tests.resuming import stored
@@ -55,6 +57,35 @@ def test_every_example_comes_whole_and_once_and_soon(window, count):
     order = [(n, place) for place, block in enumerate(packed) for n in numbers_of(block)]
     assert sorted(n for n, _ in order) == list(range(count)) and all(at <= n for n, at in order)
     assert window < 256 or sum(lengths) > 0.99 * len(tokens)
+
+
+@pytest.mark.parametrize("how", ["one rank", "shard", "sampler", "mix"])
+def test_under_steps_a_round_comes_whole_before_the_next(how):
+    dice = random.Random(0)
+    data = [example(n, dice.randint(5, 60)) for n in range(200)]
+    stages = [Stage(list, batch=7), Pack(128, split=False, pad=PAD)]
+
+    def make(**options):
+        options |= {"seed": 0, "transform": stages}
+        if how == "sampler":
+            options["sampler"] = DistributedSampler(data, 2, 1, shuffle=False)
+        if how == "shard":
+            options["shard"] = (1, 2)
+        dataset = Mix([data[:150], data[150:]], [3, 1]) if how == "mix" else data
+        return AioLoader(dataset, None, **options)
+
+    packed = list(make(steps=150))
+    numbers = [n for block in packed for n in numbers_of(block)]
+    due = range(1, 200, 2) if how in ("shard", "sampler") else range(200)
+    for part in [due[:150], due[150:]] if how == "mix" else [due]:
+        own = [n for n in numbers if n in part]
+        assert sorted(own[: len(part)]) == sorted(own[len(part) : 2 * len(part)]) == list(part)
+    assert sum(block["input_ids"].count_nonzero() for block in packed) > 0.97 * 150 * 128
+
+    first, second = make(steps=150), make(steps=150)
+    list(itertools.islice(first, 45))
+    second.load_state_dict(stored(first))
+    assert plain(list(second)) == plain(packed[45:])
 
 
 def test_an_example_that_is_too_long_is_named():
