@@ -395,6 +395,8 @@ class AioLoader(DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what has been delivered so far, as a small dict. It changes nothing."""
+        if self._resources is not None and self._epochs.current is not None:
+            self._resources.precautions.warn_if_inexact()
         return all_ranks.for_caller(lambda: formats.encode(self._checkpoint()))
 
     def _checkpoint(self) -> Checkpoint:

@@ -64,12 +64,17 @@ class Options:
     group_by: Callable[[Any], Any] | None
     overlap_copies: bool = True
     """Batches go to the device on a stream of their own. Only adapters switch this off."""
+    patched: bool = False
+    """It serves a DataLoader, which can save no state and so asks for none."""
+    imitates: bool = False
+    """Workers do exactly what DataLoader's processes would, with the same batches and draws."""
 
     @classmethod
     def of(cls, loader: object) -> Self:
         """Read the settings from `loader`'s attributes, which may have been changed."""
         values = {f.name: getattr(loader, f.name) for f in fields(cls) if f.default is MISSING}
         values["overlap_copies"] = getattr(loader, "_overlap_copies", True)
+        values["patched"], values["imitates"] = getattr(loader, "_served_as", (False, False))
         for name, value in values.items():
             if isinstance(value, Auto):
                 values[name] = None

@@ -27,8 +27,8 @@ if sys.argv[1:] != ["child"]:
 CASES = [([], {}, ["True False None a b", "True False None child"])]
 if FREE_THREADED:
     CASES = [
-        ([], {}, ["False True 0 a b", "False True 0 child"]),
-        (["-E"], {}, ["False True 0 a b", "False True 0 child"]),
+        ([], {}, ["False True None a b", "False True None child"]),
+        (["-E"], {}, ["False True None a b", "False True None child"]),
         ([], {"PYTHON_GIL": "1"}, ["True False 1 a b", "True False 1 child"]),
         (["-X", "gil=1"], {}, ["True False None a b"]),
     ]

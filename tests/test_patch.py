@@ -275,7 +275,8 @@ def test_a_loader_with_its_own_processes_is_named_once():
 
 def test_arguments_that_aioloader_refuses_fall_back_aloud():
     loader = DataLoader(range(3), worker_init_fn="unused without workers")
-    with aioloader.patch(), pytest.warns(RuntimeWarning, match="worker_init_fn must be") as caught:
+    refusal = pytest.warns(RuntimeWarning, match="worker_init_fn must be")
+    with aioloader.patch(retries=1), refusal as caught:
         assert flat(loader) == flat(loader) == [0, 1, 2]
     assert len(caught) == 1
 
@@ -300,6 +301,8 @@ def test_workers_may_be_switched_off_after_the_loader_is_made(settings):
     loader.num_workers = 0
     expected = train(loader)
     with aioloader.patch():
+        assert train(loader) == expected
+    with aioloader.patch(retries=1):
         assert isinstance(iter(loader), PatchedIterator)
         assert train(loader) == expected
     assert sorted(flat(AioLoader.from_dataloader(loader))) == list(range(12))

@@ -92,16 +92,18 @@ class CollateStep(Step):
         self._converts = not batching and options.collate_fn is stock.default_convert
 
     def run(self, job: Job, worker: Worker) -> Outcome:
-        block = job.block
-        samples, position = block.take_samples(), block.positions[0] if block.positions else -1
+        return self.run_on(job.block.take_samples(), job.block.size, job.block, worker)
+
+    def run_on(self, samples: Any, size: float, block: Block, worker: Worker) -> Outcome:
+        position = block.positions[0] if block.positions else -1
         RNG_CONTEXT.set(RngContext(self._key, position, self._routed))
-        small = block.size < LARGE_BYTES
+        small = size < LARGE_BYTES
         if self._collator is not None:
             return self.finish(self._collator(samples, block.scratch.get("rows")), small)
         if self._converts:
             # It has the memory of the sample, which has been measured thoroughly.
             outcome = self.finish(_converted(samples[0]), small=True)
-            return Outcome(outcome.values, max(outcome.size, block.size))
+            return Outcome(outcome.values, max(outcome.size, size))
         return self.finish(worker.state.collate(samples if self._batching else samples[0]), small)
 
     def gather(self, dataset: Any, block: Block, ints: bool) -> Outcome:
@@ -147,14 +149,15 @@ class Collator:
 
     def __call__(self, samples: Any, rows: Rows | None = None) -> Any:
         functions = self._functions if rows is None else self._functions_for(rows)
-        walk = functools.partial(stock.collate, collate_fn_map=functions)
         kind = type(samples[0]) if type(samples) is list and samples else None
         if kind is tuple and _alike(samples, type) and _alike(samples, len):
-            return [walk(column) for column in zip(*samples, strict=True)]
+            columns = zip(*samples, strict=True)
+            return [stock.collate(column, collate_fn_map=functions) for column in columns]
         if kind is dict:
             # Shuffled rows are far apart in memory, and a loop in C overlaps the cache misses.
-            return {key: walk(list(map(operator.itemgetter(key), samples))) for key in samples[0]}
-        return walk(samples)
+            fields = ((key, list(map(operator.itemgetter(key), samples))) for key in samples[0])
+            return {key: stock.collate(field, collate_fn_map=functions) for key, field in fields}
+        return stock.collate(samples, collate_fn_map=functions)
 
     def _functions_for(self, rows: Rows | None) -> dict[Any, Callable[..., Any]]:
         return {

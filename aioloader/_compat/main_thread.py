@@ -25,7 +25,7 @@ def _caller() -> Identity | None:
     identity = IDENTITY.get()
     if identity is None or threading.current_thread() is threading.main_thread():
         return None
-    identity.precautions.note_main_thread_call()
+    identity.precautions.bind_to_threads()
     return identity
 
 

@@ -12,7 +12,19 @@ import torch
 
 T = TypeVar("T")
 
-_cap = threading.local()
+Modes = tuple[bool, bool, bool, torch.dtype]
+"""Inference mode, grad mode, and whether and to which type the CPU autocasts."""
+
+
+class _Cap(threading.local):
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+        self.openmp = 0
+        """The thread's own count while it is capped, and otherwise 0."""
+        self.mkl: list[int] = []
+
+
+_cap = _Cap()
 
 
 @functools.cache
@@ -25,35 +37,40 @@ def _native(name: str) -> Callable[[int], int]:
 
 
 @contextlib.contextmanager
-def single_threaded(user: object = None) -> Iterator[None]:
+def single_threaded() -> Iterator[None]:
     """Run this thread's ops on one core. `torch.set_num_threads` would reach other threads.
 
     Uses may overlap in any order, as passes on one loop do.
     """
-    user, users = user or object(), vars(_cap).setdefault("users", set())
+    user, users = object(), _cap.users
     try:
-        users.add(user)
-        if "openmp" not in vars(_cap):
-            _cap.openmp = torch.get_num_threads()  # also makes torch initialise the thread now
-            _native("omp_set_num_threads")(1)
-            # A loop in C stores the old count, so Ctrl-C cannot land between the call and that.
-            _cap.mkl = []
-            _cap.mkl.extend(map(_native("MKL_Set_Num_Threads_Local"), [1]))
+        limit_threads(user)
         yield
     finally:
-        users.discard(user)  # of the thread that began, whichever finalises the generator
+        users.discard(user)  # It is the set of the thread that began, whichever finalises this.
         restore_threads(user)
 
 
+def limit_threads(user: object) -> None:
+    cap = _cap
+    cap.users.add(user)
+    if not cap.openmp:
+        cap.mkl = mkl = []
+        cap.openmp = torch.get_num_threads()  # This also makes torch initialise the thread now.
+        _native("omp_set_num_threads")(1)
+        # A loop in C stores the old count, so Ctrl-C cannot land between the call and that.
+        mkl.extend(map(_native("MKL_Set_Num_Threads_Local"), [1]))
+
+
 def restore_threads(user: object) -> None:
-    """End `user`'s `single_threaded` on this thread, however far an interrupt let it get."""
-    users = vars(_cap).setdefault("users", set())
-    users.discard(user)
-    if not users and "openmp" in vars(_cap):
-        _native("omp_set_num_threads")(_cap.openmp)
-        for count in vars(_cap).get("mkl", ()):
+    """End `user`'s limit on this thread, however far an interrupt let it get."""
+    cap = _cap
+    cap.users.discard(user)
+    if cap.openmp and not cap.users:
+        _native("omp_set_num_threads")(cap.openmp)
+        for count in cap.mkl:
             _native("MKL_Set_Num_Threads_Local")(count)
-        del _cap.openmp
+        cap.openmp = 0
 
 
 _UNCHANGED = contextlib.nullcontext()
@@ -72,29 +89,44 @@ def _reset_modes() -> Iterator[None]:
         yield
 
 
+def in_modes(wanted: Modes | None) -> contextlib.AbstractContextManager[None]:
+    """Give this thread another's `modes`, or with `None` those that a new thread has."""
+    if wanted is None or wanted[:3] == (False, True, False):
+        return default_modes()
+    return _other_modes(wanted)
+
+
+@contextlib.contextmanager
+def _other_modes(wanted: Modes) -> Iterator[None]:
+    inference, grad, casts, dtype = wanted
+    casting = torch.autocast("cpu", dtype, enabled=casts)
+    with torch.inference_mode(inference), torch.set_grad_enabled(grad), casting:
+        yield
+
+
 class GeneratorModes:
     """Keeps the grad mode and autocast that a generator set to itself, while it is paused."""
 
     def __init__(self) -> None:
-        self._outer = self._own = _modes()
+        self._outer = self._own = modes()
         self._guard: torch.inference_mode | None = None
 
     def resume(self) -> None:
-        self._outer = _modes()
+        self._outer = modes()
         if self._guard is not None:
             self._guard.__exit__(None, None, None)
         self._guard = None
         _set_modes(self._own)
 
     def pause(self) -> None:
-        self._own = _modes()
+        self._own = modes()
         if self._own[0] != self._outer[0]:
             self._guard = torch.inference_mode(self._outer[0])
             self._guard.__enter__()
         _set_modes(self._outer)
 
 
-def _modes() -> tuple[bool, bool, bool, torch.dtype]:
+def modes() -> Modes:
     return (
         torch.is_inference_mode_enabled(),
         torch.is_grad_enabled(),
@@ -103,7 +135,7 @@ def _modes() -> tuple[bool, bool, bool, torch.dtype]:
     )
 
 
-def _set_modes(modes: tuple[bool, bool, bool, torch.dtype]) -> None:
+def _set_modes(modes: Modes) -> None:
     torch._C._set_grad_enabled(modes[1])
     torch.set_autocast_enabled("cpu", modes[2])
     torch.set_autocast_dtype("cpu", modes[3])

@@ -32,6 +32,8 @@ class Identity:
         self.asked = False
         self.precautions, self.copy = precautions, copy
         self.on_exit = contextlib.ExitStack()
+        self.environment: dict[str, str | None] = {}
+        """What it has set in `os.environ`."""
         self._handlers: dict[int, Any] = {}
 
     def set_handler(self, signal: int, handler: Any, inherited: Any) -> Any:

@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.admission import RunsOn
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Block
 
 _UNKNOWN_SAMPLE_BYTES = 4 << 20
@@ -45,7 +46,7 @@ class Lookahead:
         if self._fixed is not None:
             wanted = self._fixed
         elif self._factor is not None:
-            threads = (queue.limit for queue in self.queues if queue.venue is Venue.THREADS)
+            threads = (queue.limit for queue in self.queues if queue.runs_on is RunsOn.THREADS)
             wanted = self._factor * max(2, *threads, 0)
         else:
             samples = sum([self._needs(queue) for queue in self.queues])
@@ -57,7 +58,7 @@ class Lookahead:
         """Samples that keep `queue` busy. A block of waits takes as long as its slowest."""
         if queue.whole:
             return 2 * queue.limit * self.block_size
-        if queue.venue is Venue.LOOP or (queue.limit >= _WIDE and queue.chunk == 1):
+        if queue.runs_on is RunsOn.LOOP or (queue.limit >= _WIDE and queue.chunk == 1):
             return max(4, 2 * queue.bundle) * queue.limit
         return 2 * queue.limit * min(queue.chunk, self.block_size)
 
@@ -126,9 +127,16 @@ class Lookahead:
                 held.add(block.reader)
         return None
 
-    def would_overtake(self, block: Block) -> bool:
-        """Whether a block that must be delivered before this one is still unfinished."""
-        return self._in_order and next((b for b in self.blocks if not b.ready), block) is not block
+    def would_overtake(self, block: Block, at: int) -> bool:
+        """Whether a sample that must be delivered before `block`'s has yet to pass step `at`."""
+        if not self._in_order or block.released:
+            return False
+        for earlier in self.blocks:
+            if earlier is block:
+                break
+            if not earlier.ready and (at == len(earlier.steps) or earlier.has_before(at + 1)):
+                return True
+        return block.error is None and block.has_before(at)
 
     def bring_forward(self, block: Block) -> None:
         if self.blocks[0] is not block:

@@ -1,7 +1,7 @@
 """Books a job that has ended: for the statistics, and for tuning. It runs under the lock."""
 
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.lookahead import Lookahead
-from aioloader._engine.queue import Venue
 from aioloader._engine.work import Job, Outcome
 from aioloader._stats.meters import Meters
 
@@ -18,7 +18,9 @@ def measure(
     if outcome.size and (size := outcome.size / samples) != lookahead.sample_bytes:
         lookahead.note_size(size, final=job.at >= len(block.steps) - 1)
     if step is block.collate and not step.fetches:
-        meters.note_job(step.names, (), 1, seconds, 1 if queue.venue is Venue.LOOP else queue.limit)
+        meters.note_job(
+            step.names, (), 1, seconds, 1 if queue.runs_on is RunsOn.LOOP else queue.limit
+        )
     elif outcome.shares:
         meters.note_job(step.names, outcome.shares, samples, seconds, queue.limit)
     else:

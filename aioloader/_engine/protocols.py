@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from aioloader._engine.work import Block, Fault, Job, Outcome
 from aioloader._plan.cursor import SourceProgress
 from aioloader._plan.held import Origin
-from aioloader._workers.worker_state import WorkerState
+from aioloader._workers.state import WorkerState
 
 if TYPE_CHECKING:
     from aioloader._engine.queue import StageQueue
@@ -32,6 +32,8 @@ class Step:
     """Its samples give outputs that can be taken before its job ends."""
     skippable = True
     """`on_error` applies to it."""
+    repeats = False
+    """A job may be run twice at once, or given up on while it runs."""
     retries = 0
 
     def __init__(self, names: tuple[str, ...], queue: "StageQueue") -> None:
@@ -46,6 +48,10 @@ class Step:
 
     def run(self, job: Job, worker: "Worker") -> Outcome:
         """Do `job` on the calling thread. An exception fails the job's first slot."""
+        raise NotImplementedError
+
+    def run_on(self, samples: Any, size: float, block: Block, worker: "Worker") -> Outcome:
+        """For a step that collates: do so with `samples`, which are not in `block` yet."""
         raise NotImplementedError
 
     def run_async(self, job: Job, worker: "Worker") -> Coroutine[Any, Any, Outcome]:
@@ -69,7 +75,9 @@ class Worker(ABC):
     """It takes no further job."""
     committed = False
     """It takes only the jobs that are pinned to it."""
-    stands_in = False
+    id: int | None = None
+    """The number of a worker thread."""
+    is_consumer = False
     """It is the consumer, and serves the queues that are `inline`, which no other worker does."""
     clock: int | None = None
     """The CPU clock of a thread."""

@@ -15,7 +15,7 @@ from typing import Any
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.measuring import measure
-from aioloader._engine.protocols import Runner, Worker
+from aioloader._engine.protocols import Runner, Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Action, Block, Job, Outcome
 from aioloader._stats.meters import Meters
@@ -56,7 +56,7 @@ class Scheduler:
         self.stopped = False
         self.fatal: BaseException | None = None
         self._runners: dict[StageQueue, Runner] = {}
-        self._stand_in: Runner | None = None
+        self._helper: Runner | None = None
         self._exclusive = [queue for queue in queues if queue.exclusive or queue.observers]
         self._deferred: list[Callable[[], object]] = []
         self._wake_monitor: Callable[[], None] | None = None
@@ -64,7 +64,8 @@ class Scheduler:
         self._expected = 0
         """Samples that running jobs will add."""
         self._held = 0.0
-        self._starting = 0
+        self.starting = 0
+        """Workers whose `worker_init_fn` must finish before anything is delivered."""
         self._consumer_asleep = False
 
     def __enter__(self) -> None:
@@ -89,14 +90,14 @@ class Scheduler:
         with self:
             self._runners.update(dict.fromkeys(queues, runner))
 
-    def attach_stand_in(self, runner: Runner, queues: Iterable[StageQueue]) -> None:
+    def attach_helper(self, runner: Runner, queues: Iterable[StageQueue]) -> None:
         """The consumer can serve `queues`, when the tuner gives them no thread."""
         with self:
-            self._stand_in = runner
+            self._helper = runner
             for queue in queues:
                 queue.set_helped(True)
 
-    def dismiss_stand_in(self) -> None:
+    def dismiss_helper(self) -> None:
         with self:
             for queue in self.queues:
                 queue.set_helped(False)
@@ -109,8 +110,8 @@ class Scheduler:
             self._consumer_asleep = False
             self._deferred.append(self.wake_consumer)
         for queue, runner in self._runners.items():
-            if queue.jobs and queue.running < queue.limit and self._may_start(queue):
-                self.defer(((queue.inline and self._stand_in) or runner).wake(queue, None))
+            if queue.jobs and queue.running < queue.limit and self._startable(queue):
+                self.defer(((queue.inline and self._helper) or runner).wake(queue, None))
             if queue.pinned and self._has_room(queue):
                 for job in queue.pinned:
                     self.defer(runner.wake(queue, job.pin))
@@ -145,7 +146,7 @@ class Scheduler:
 
     def _discard(self) -> None:
         """Let go of every block, and break the cycles that hold the dataset."""
-        self._wake_monitor, self._stand_in, self._runners = None, None, {}
+        self._wake_monitor, self._helper, self._runners = None, None, {}
         parts: list[Any] = [self.running, self.twins, self.retries, *self.segments, *self.queues]
         for part in parts:
             part.clear()
@@ -221,7 +222,7 @@ class Scheduler:
             self.hungry = events == self.events and self.segments[-1].next_block() is None
             self._consumer_asleep = True
             if self._wake_monitor is not None:
-                self._rouse_monitor()
+                self._end_monitors_sleep()
 
     def end_wait(self) -> None:
         with self:
@@ -239,13 +240,12 @@ class Scheduler:
 
     def _may_deliver(self) -> bool:
         for queue in self._exclusive:
-            if queue.running and (queue.exclusive or queue.is_serial()):
+            if queue.running and queue.holds_consumer():
                 return False
-        return not self._starting
+        return not self.starting
 
     def count_starting(self, change: int) -> None:
-        """Workers whose `worker_init_fn` must finish before anything is delivered."""
-        self._starting += change
+        self.starting += change
 
     # The workers' side
 
@@ -265,7 +265,7 @@ class Scheduler:
             following = None
             if outcome is not None and job is not None and job in self.running:
                 following = self._finish(job, outcome, caught, now, cpu)
-                if following and (job.queue.alone or not self._may_collate(worker, following)):
+                if following and (job.queue.alone or not _may_collate(worker, following.block)):
                     following.queue.put(following)
                     following = None
                 elif following:
@@ -275,50 +275,55 @@ class Scheduler:
                 if following is None or job is None:
                     worker.set_idle(following is None)
             if following is not None:
-                following.begin(worker, self._clock())
+                following.begin(worker, self._clock(), self._makes_batch(worker, following))
                 self._expected += len(following.slots)
                 self.running[following] = None
                 if self._wake_monitor is not None:
-                    self._rouse_monitor()
+                    self._end_monitors_sleep()
             return following
 
-    def _may_collate(self, worker: Worker, job: Job) -> bool:
-        one_at_a_time = job.queue.alone or job.queue.is_serial()
-        return not (worker.retired or one_at_a_time) and worker.collates(job.block)
+    def _makes_batch(self, worker: Worker, job: Job) -> bool:
+        """Whether `job` takes all of a batch's samples through their last step, in their order."""
+        block = job.block
+        last = job.at == len(block.steps) - 1 and job.slots == range(len(block.indices) or 1)
+        plain = not (job.step.repeats or job.queue.alone or self.meters.spans is not None)
+        return last and plain and _may_collate(worker, block)
 
     def _next_for(self, worker: Worker, now: float) -> Job | None:
         queues = worker.queues
         for queue in self._exclusive:
-            if queue.cap == 1 and worker.name in queue.crew:  # no other worker can serve it
+            if queue.cap == 1 and worker.name in queue.served_by:  # no other worker can serve it
                 queues = [queue, *queues]
         for queue in queues:
             if queue.pinned and self._has_room(queue) and (job := queue.take_pinned(worker)):
                 return job
-            if (
-                queue.jobs
-                and not worker.committed
-                and self._may_start(queue)
-                and queue.admits(worker)
-            ):
-                return queue.take(now, worker)
+            if queue.jobs and not worker.committed:
+                job = self._startable(queue, worker)
+                if job is not None and queue.admits(worker):
+                    return queue.take(job, now, worker)
         return None
 
     def _has_room(self, queue: StageQueue) -> bool:
         return queue.running < queue.limit and (self.hungry or not queue.gated)
 
-    def _may_start(self, queue: StageQueue) -> bool:
+    def _startable(self, queue: StageQueue, worker: Worker | None = None) -> Job | None:
         open_jobs = queue.running + (queue.parked if queue.parked and not queue.insists else 0)
         if open_jobs >= queue.limit or (queue.gated and not self.hungry):
-            return False
-        job = queue.peek()
+            return None
+        job = queue.peek(worker)
         if job is None or (queue.pacer is not None and self._clock() < queue.pacer.due):
-            return False
+            return None
+        return job if self._may_start(job, queue) else None
+
+    def _may_start(self, job: Job, queue: StageQueue) -> bool:
         block = job.block
-        if queue.inline:  # a later sample could keep the consumer from a batch that is ready
-            return self._is_needed(block)
         lookahead = self.segments[block.segment]
+        if queue.in_order and job.at and lookahead.would_overtake(block, job.at):
+            return False
+        if queue.inline:  # A later sample could keep the consumer from a batch that is ready.
+            return self._is_needed(block)
         if job.step is block.collate:
-            return not (queue.whole and queue.has_history and lookahead.would_overtake(block))
+            return not (queue.in_order and lookahead.would_overtake(block, job.at))
         expected = self._expected * (lookahead.sample_bytes or 0.0)
         return self.size + expected < self.meters.buffer_limit or self._is_needed(block)
 
@@ -337,6 +342,8 @@ class Scheduler:
         del self.running[job]
         self._expected -= len(job.slots)
         block, before = job.block, job.block.size
+        if outcome.batch is not None and block.collate is not None:
+            return self._finish_batch(job, block.collate, outcome, outcome.batch, now, cpu)
         if outcome.read is not None:
             block.was_read(outcome.read, now)
         measure(job, outcome, now, cpu, self.segments[block.segment], self.meters)
@@ -358,6 +365,23 @@ class Scheduler:
         if (job.step.streams or outcome.read or outcome.error is not None) and block.streaming:
             self._announce(block)
         return self._move_on(block, job.step is block.collate and outcome.error is None)
+
+    def _finish_batch(
+        self, job: Job, collate: Step, outcome: Outcome, batch: Outcome, now: float, cpu: float
+    ) -> None:
+        """For a job that went on to collate. Nothing else was working on its block."""
+        block, before, seconds = job.block, job.block.size, outcome.collating
+        measure(job, outcome, now - seconds, cpu, self.segments[block.segment], self.meters)
+        job.queue.record_collating(seconds)
+        self.meters.stages[collate.name].record(1, seconds, job.queue.limit)
+        if batch.error is None:
+            block.collated(batch.values, batch.size)
+        else:
+            self._fail(
+                Job(block, job.at + 1, collate, job.slots, job.queue), job.slots, batch, False
+            )
+        self.size += block.size - before
+        self._set_ready(block)
 
     def _settle(self, job: Job, outcome: Outcome, caught: bool) -> None:
         block, step, error = job.block, job.step, outcome.error
@@ -479,11 +503,19 @@ class Scheduler:
             self.defer(job.worker.give_up(stuck))
             del self.running[job]
             self._expected -= len(job.slots)
-            job.queue.abandon()
+            job.queue.abandon(job)
 
     def wake_when_busy(self, wake_monitor: Callable[[], None]) -> None:
         self._wake_monitor = wake_monitor
 
-    def _rouse_monitor(self) -> None:
+    def _end_monitors_sleep(self) -> None:
         self.defer(self._wake_monitor)
         self._wake_monitor = None
+
+
+def _may_collate(worker: Worker, block: Block) -> bool:
+    """Whether `worker` may go straight on to collate `block`, past the queue for that."""
+    if block.collate is None or worker.retired:
+        return False
+    queue = block.collate.queue
+    return not (queue.alone or queue.in_order or queue.holds_consumer()) and worker.collates(block)

@@ -4,18 +4,21 @@ import math
 import sys
 from time import perf_counter, thread_time
 
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.lookahead import Lookahead
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._stats.report import gil_enabled
 from aioloader._tuning import policies
 from aioloader._tuning.gil import Tick, step_needs_gil
-from aioloader._tuning.limit import Observation
+from aioloader._tuning.limit import Measurement
 from aioloader._tuning.width import UNLIMITED, Bounds, Stretch, WidthSearch
 
 _SHORTEST_WINDOW = 0.03
 _LONGEST_PREEMPTION = 0.0125
 _MOSTLY = 0.6
+_WIDE_SECONDS = 0.5
+_LIGHT_SECONDS = 0.002
 _NOTICEABLE_WAIT = 0.02
 
 
@@ -34,7 +37,7 @@ class Tuner:
         self._cpu: dict[StageQueue, float] = {}
         self._used = dict.fromkeys(self._queues, (now, 0.0))
         self._step_needs_gil = True
-        self._search = search
+        self._search, self._wide_until = search, 0.0
         self._delivered: Stretch | None = None
         """The pass's totals when the search last saw them, and the time then."""
         self._due_batches, self._due_time = 0, 0.0
@@ -53,7 +56,7 @@ class Tuner:
             return
         if (now := perf_counter()) < self._due_time and not scheduler.stopped:
             return
-        cpu = sum([queue.cpu for queue in self._queues if queue.venue is Venue.THREADS])
+        cpu = sum([queue.cpu for queue in self._queues if queue.runs_on is RunsOn.THREADS])
         # Batches come in bursts, so those that wait to be taken count too.
         made = round(meters.samples * (1 + meters.buffered_batches / meters.batches))
         totals = Stretch(meters.batches, made, now, meters.waited, cpu, thread_time())
@@ -80,8 +83,8 @@ class Tuner:
         if self._gil:
             self._probe_gil(tick, working if starved else [])
         for queue in self._queues:
-            full = queue in working and queue.running >= queue.limit and queue.peek() is not None
-            stalled = starved and full and (queue.venue is Venue.LOOP or not tick.computes)
+            full = queue in working and queue.running >= queue.limit and queue.has_backlog
+            stalled = starved and full and (queue.runs_on is RunsOn.LOOP or not tick.computes)
             idle = stalled and tick.quiet and queue.finished == self._finished[queue]
             self._idle[queue] = self._idle[queue] + tick.seconds if idle else 0.0
             if stalled:
@@ -98,7 +101,7 @@ class Tuner:
 
     def _is_held_up(self, lookahead: Lookahead) -> bool:
         """Whether workers are idle because a slow sample keeps the look-ahead from moving."""
-        if lookahead.has_room or any(queue.peek() is not None for queue in lookahead.queues):
+        if lookahead.has_room or any(queue.has_backlog for queue in lookahead.queues):
             return False
         jobs = (job for job in self._scheduler.running if job.block.reader is None or job.at)
         busy = {job.queue for job in jobs}.intersection(lookahead.queues)
@@ -106,7 +109,7 @@ class Tuner:
 
     def _probe_gil(self, tick: Tick, alone: list[StageQueue]) -> None:
         """Blame a late wake on the queue that used the CPU, or ran while the consumer waited."""
-        queues = [queue for queue in self._queues if queue.venue is Venue.THREADS]
+        queues = [queue for queue in self._queues if queue.runs_on is RunsOn.THREADS]
         used = {queue: (queue.cpu - self._cpu.get(queue, 0.0)) / tick.seconds for queue in queues}
         self._cpu = {queue: queue.cpu for queue in queues}
         suspects = [queue for queue in queues if queue in alone or used[queue] > _MOSTLY]
@@ -117,6 +120,8 @@ class Tuner:
                 queue.learnt.gil.probe(tick.now, tick.gil_delay, tick.cores_used, interval)
 
     def _unstall(self, queue: StageQueue, now: float, idle: float) -> None:
+        if queue.narrows and idle >= _LONGEST_PREEMPTION:
+            self._wide_until = now + _WIDE_SECONDS  # Reads that wait must overlap N at a time.
         if queue.learnt.gil.bound:
             if idle >= _LONGEST_PREEMPTION:
                 queue.learnt.gil.refute(now)
@@ -142,8 +147,8 @@ class Tuner:
                 queue.learnt.gil.refute(now)
         elif limit is not None:
             full = tally.busy > _MOSTLY * queue.limit * seconds
-            loading = queue.venue is Venue.LOOP and waited > _MOSTLY * (now - self._began)
-            seen = Observation(
+            loading = queue.runs_on is RunsOn.LOOP and waited > _MOSTLY * (now - self._began)
+            seen = Measurement(
                 seconds=seconds,
                 latency=latency,
                 cpu=tally.cpu / samples,
@@ -162,6 +167,8 @@ class Tuner:
 
     def _width_of(self, queue: StageQueue) -> int:
         width = self._search.width if self._search and _is_searched(queue) else None
+        if queue.narrows and perf_counter() < self._wide_until:
+            width = None
         if width is None:  # Python code beside such a step makes each of its ops wait for the GIL
             width = 0 if queue.learnt.gil.bound and self._step_needs_gil else UNLIMITED
         return min(width, _widest(queue))
@@ -174,10 +181,16 @@ def _widest(queue: StageQueue) -> int:
 
 def _is_searched(queue: StageQueue) -> bool:
     """Work that waits is sized by its latency, which shows sooner than its rate."""
-    tuned = queue.learnt.limit
-    if tuned is None or queue.venue is not Venue.THREADS or queue.exclusive or queue.pacer:
+    learnt = queue.learnt
+    if queue.runs_on is not RunsOn.THREADS or queue.exclusive or queue.pacer:
         return False
-    return queue.learnt.gil.bound or not tuned.waits
+    if learnt.limit is not None:
+        return learnt.gil.bound or not learnt.limit.waits
+    if not queue.narrows or learnt.cost is None:
+        return False
+    # Threads that take turns at the GIL seem to wait, but keep one core busy between them.
+    contends = learnt.cost < _LIGHT_SECONDS and learnt.cpu * queue.limit > _MOSTLY * learnt.cost
+    return contends or learnt.cpu > 0.5 * learnt.quickest
 
 
 def _may_hold_gil(queue: StageQueue) -> bool:

@@ -216,13 +216,19 @@ class Block:
         """An earlier slot may still fail, and the first error is the one to report."""
         return self.error is not None and self.finished.find(0, 0, self._error_slot) < 0
 
+    def has_before(self, at: int) -> bool:
+        """Whether any slot has yet to reach step `at`."""
+        return any(self._counts[: min(at, len(self.steps))])
+
     def due(self) -> Iterator["Job"]:
         """Jobs for the slots that wait for a step, once there are enough or no more will come."""
         for at in list(self.waiting):
             queue = self.steps[at].queue
             enough = len(self.waiting[at]) >= queue.chunk
             if enough or self.error is not None or not any(self._counts[:at]):
-                yield Job(self, at, self.steps[at], self.waiting.pop(at), queue)
+                slots = self.waiting.pop(at)
+                whole = len(slots) == len(self.slots)
+                yield Job(self, at, self.steps[at], self.slots if whole else slots, queue)
 
     def open_outputs(self, slot: int, outputs: Any) -> Any:
         """Needs no lock. A retry finds the outputs of the attempt before it."""
@@ -238,7 +244,7 @@ class Block:
         return value
 
     def collated(self, value: Any, size: float) -> None:
-        self.value, self.size = value, size
+        self.value, self.size, self.values = value, size, None
 
     def set_ready(self) -> None:
         self.ready, self.scratch = True, {}
@@ -262,7 +268,10 @@ class Block:
 class Job:
     """Step number `at` of `block`, for `slots`."""
 
-    __slots__ = ("at", "attempt", "began", "block", "pin", "queue", "slots", "step", "worker")
+    __slots__ = (
+        *("at", "attempt", "began", "block", "collates"),
+        *("pin", "queue", "slots", "step", "worker"),
+    )
 
     def __init__(
         self,
@@ -280,6 +289,8 @@ class Job:
         """The only worker that may run it."""
         self.worker: Worker | None = None
         self.began = 0.0
+        self.collates = False
+        """It finishes all of its block, so its worker may make the batch in the same job."""
 
     def again(self, slots: Sequence[int], attempt: int = 0, pin: str | None = None) -> "Job":
         return Job(self.block, self.at, self.step, slots, self.queue, attempt, pin)
@@ -291,8 +302,8 @@ class Job:
         slots, self.slots = self.slots[:count], self.slots[count:]
         return Job(self.block, self.at, self.step, slots, self.queue, self.attempt)
 
-    def begin(self, worker: "Worker", now: float) -> None:
-        self.worker, self.began = worker, now
+    def begin(self, worker: "Worker", now: float, collates: bool) -> None:
+        self.worker, self.began, self.collates = worker, now, collates
 
 
 @dataclass(slots=True)
@@ -315,6 +326,13 @@ class Outcome:
     """Seconds that an executor spent on the work itself."""
     fatal: bool = False
     """`error` ends the pass."""
+    batch: "Outcome | None" = None
+    """What came of collating `values` in the same job."""
+    collating: float = 0.0
+    """The seconds that that took."""
+
+    def with_batch(self, batch: "Outcome", seconds: float) -> None:
+        self.batch, self.collating = batch, seconds
 
     def of_stages(self, shares: Sequence[float], failed: str) -> "Outcome":
         self.shares, self.stage = shares, failed

@@ -10,8 +10,8 @@ from aioloader._pass.spec import Spec
 from aioloader._shape import leaves_of
 from aioloader._stages.chain import Function, Ordered
 from aioloader._stats.meters import Advice, StageInfo
+from aioloader._workers.kinds import package_of
 from aioloader._workers.parts import parts_of
-from aioloader._workers.roles import package_of
 
 _LEAVES = 64
 """A concatenation may have very many, and a hint needs only a look at some."""
@@ -107,7 +107,7 @@ def _for_stage(stage: Function | Ordered, spec: Spec) -> StageInfo:
         return StageInfo(
             f"The {stage.name} stage runs on your thread; give it fewer, larger samples."
         )
-    own, workers = stage.settings, spec.options.num_workers
+    own, workers = stage.settings, None if spec.shape.sharded else spec.options.num_workers
     what = "the transform" if stage.name == "transform" else f"the {stage.name} stage"
     if own.rate is not None:
         advice = f"The {stage.name} stage is paced at rate={own.rate}; raise it if that is allowed."

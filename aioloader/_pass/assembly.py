@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from aioloader._batching import collate
 from aioloader._batching.by_count import CountBatcher
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.ordered import Resumed, WindowRunner, batches_of
 from aioloader._engine.pipeline import Pipeline
 from aioloader._engine.protocols import Entry, Source, Step, Window
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.segment import Segment, blocks_of, samples_of
 from aioloader._engine.work import Block, Route
@@ -25,6 +26,7 @@ from aioloader._plan.cursor import Cursor
 from aioloader._plan.orders import Units
 from aioloader._plan.sampling import check_agreement, gather
 from aioloader._runners.executors import OnExecutor, Remote
+from aioloader._shape import leaves_of
 from aioloader._sources.fetch import FetchBlockStep, FetchStep, GatherStep
 from aioloader._sources.map_style import MapSource
 from aioloader._sources.reader import ReaderSettings, StreamReader
@@ -90,7 +92,10 @@ class Assembly:
 
     def _add_segment(self, functions: list[Function]) -> None:
         spec, number = self._spec, len(self._routes)
-        gathers = not number and self._gathers()
+        if spec.options.imitates:
+            self._add_only_segment(self._queues.for_imitation(self._readers))
+            return
+        gathers = not number and gathers_batches(spec)
         whole = spec.shape.stream or spec.shape.batched or gathers
         fetching = [] if number else self._queues.for_fetch(self._readers, whole)
         groups, steps = _groups(functions), [] if number else self._part_fetches()
@@ -101,7 +106,7 @@ class Assembly:
             shares = groups and groups[-1][0].ordinary and not groups[-1][0].awaits
             queue = self._queues.for_collate(beside=steps[-1].queue if shares else None)
             # A thread collates the batch whose last sample it finishes, and a task seldom does.
-            queues += [queue] if not shares and queues[-1].venue is Venue.LOOP else []
+            queues += [queue] if not shares and queues[-1].runs_on is RunsOn.LOOP else []
         # Each sample of a function with batch= is a whole list, so one makes a block.
         takes_lists = any(function.settings.batch for function in functions)
         self._planned.append(1 if takes_lists else spec.sampling.block)
@@ -110,6 +115,14 @@ class Assembly:
             collating = self._make_collating(queue)
         route = Route(number, tuple(steps), collating)
         self._routes.append(route if number else self._with_fetch(route, fetching, gathers))
+
+    def _add_only_segment(self, queue: StageQueue) -> None:
+        spec = self._spec
+        self._planned.append(spec.sampling.block)
+        self.lookaheads.append(self._lookahead([queue], spec.sampling.block, first=True))
+        route = Route(0, (), self._make_collating(queue))
+        queues = [queue] * (self._readers or 1)
+        self._routes.append(self._with_fetch(route, queues, gathers_batches(spec)))
 
     def _part_fetches(self) -> list[Step]:
         """A `Mix`'s map-style parts are fetched like a stage, after their places are known."""
@@ -128,12 +141,6 @@ class Assembly:
         )
         return self.collating
 
-    def _gathers(self) -> bool:
-        spec, options = self._spec, self._spec.options
-        plain = spec.batching and not (spec.stages or self._regroups or options.guarded)
-        plain = plain and options.rate is None and collate.is_default(options.collate_fn)
-        return plain and collate.can_gather(spec.dataset)
-
     def _with_fetch(self, route: Route, queues: list[StageQueue], gathers: bool) -> Route:
         spec, options = self._spec, self._spec.options
         if self._background is not None:
@@ -146,7 +153,7 @@ class Assembly:
             settings = self._stream_settings()
             self._streams = [StreamReader(n, mark, settings) for n, mark in enumerate(marks)]
             return route._replace(steps=(ReadStep(self._streams, queues), *route.steps))
-        route = route._replace(repeatable=not self._readers and options.rate is None)
+        route = route._replace(repeatable=not (self._readers or options.rate or options.imitates))
         each = FetchStep(spec.dataset, options, queues, self._key, spec.shape.batched)
         by_sample = route._replace(steps=(each, *route.steps))
         if gathers:
@@ -201,7 +208,7 @@ class Assembly:
     def _lookahead(self, queues: list[StageQueue], block: int, first: bool) -> Lookahead:
         spec, options = self._spec, self._spec.options
         workers, factor = options.num_workers, options.prefetch_factor
-        if workers and spec.shape.sync and all(q.venue is not Venue.LOOP for q in queues):
+        if workers and spec.shape.sync and all(q.runs_on is not RunsOn.LOOP for q in queues):
             factor = factor or 2
         elif workers and spec.shape.sync and not any(f.awaits for f in spec.functions):
             factor = factor or 2  # a dataset with parts of both kinds
@@ -315,6 +322,18 @@ class Assembly:
             wanted=wanted,
             size=self._block_size(0) if self._regroups else None,
         )
+
+
+def gathers_batches(spec: Spec) -> bool:
+    """Whether whole batches are made at once, with none of the user's code."""
+    options = spec.options
+    plain = spec.batching and not (spec.stages or spec.sampling.layout or options.guarded)
+    plain = plain and options.rate is None and collate.is_default(options.collate_fn)
+    if options.imitates:  # A gatherable dataset draws from each sample's own generators.
+        plain = plain and not any(
+            isinstance(d, collate.Gatherable) for d in leaves_of(spec.dataset)
+        )
+    return plain and collate.can_gather(spec.dataset)
 
 
 def _cut(spec: Spec) -> list[list[Function] | Ordered]:

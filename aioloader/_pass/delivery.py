@@ -62,7 +62,8 @@ class Pass:
         self.cursor: Cursor | None = None
         self._progress = Progress()
         """After the latest batch that was offered."""
-        self._delivered = self._closed = self._ended = self._resumed = False
+        self._delivered = self._closed = self._ended = self._resumed = self._asked = False
+        self._last_step: float = spec.options.steps or math.inf
         self._exhausted = False
         """The run was stopped because its last batch had been offered."""
         self._units: Units | None = None
@@ -124,6 +125,9 @@ class Pass:
                 )
             try:
                 run = self.run or self._start(wake, loop, blocking)
+                if not self._asked:
+                    self._asked = True
+                    run.note_asked()
                 if self._lockstep is not None and not self._lockstep.check():
                     self._lockstep = None
                 result = self._next(run)
@@ -241,8 +245,11 @@ class Pass:
             self._leaks = LeakWatch()
 
     def _steps_left(self, progress: Progress) -> float:
-        steps = self.spec.options.steps
-        return math.inf if steps is None else steps - progress.steps
+        return self._last_step - progress.steps
+
+    def end_after(self, batches: int) -> None:
+        """End the pass after so many more batches, and read no further."""
+        self._last_step = min(self._last_step, (self._failed or self._progress).steps + batches)
 
     def _next(self, run: Run) -> Offer | Signal | BaseException | None:
         """Return an error that iteration can go on after, or `None` to be asked again."""
@@ -303,7 +310,7 @@ class Pass:
             self._bar.advance()
         if run.pipeline.drained or not left:
             self._exhausted = True
-            run.stop()  # frameworks often never ask for the batch after the last
+            run.finish()  # Frameworks often never ask for the batch after the last.
         if run.monitor is not None:
             run.monitor.tuner.note_batch()
         self._step_began = (perf_counter(), thread_time()) if meters.gil_bound else None
@@ -353,7 +360,7 @@ class Pass:
     def _finish(self, run: Run) -> None:
         assert self.cursor is not None
         self.end_wait()
-        run.stop()
+        run.finish()
         if not self._delivered and not self._progress.errors:
             self._check_one_shot(empty=True)
             self._warn_if_used_up(run)
@@ -369,7 +376,7 @@ class Pass:
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
             self.run = self.cursor = self._leaks = None
-            self._exhausted = self._resumed = False
+            self._exhausted = self._resumed = self._asked = False
             self._close_bar()
         else:
             self._ended = True

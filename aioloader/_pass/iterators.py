@@ -59,6 +59,14 @@ class Iterator(_Handle):
     def _start(self) -> None:
         self._pass.start(self._wake)
 
+    def _finish(self, batches: int) -> None:
+        """Make so many more batches, as workers that have been handed them do, and drop them."""
+        self._pass.end_after(batches)
+        for _ in range(batches):
+            with contextlib.suppress(Exception):
+                if next(self, self) is self:
+                    return
+
     def __next__(self) -> Any:
         work, offer = self._pass, None
         try:

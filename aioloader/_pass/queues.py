@@ -2,21 +2,23 @@
 
 from collections.abc import Hashable, Sequence
 
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.admission import RunsOn
+from aioloader._engine.queue import StageQueue
+from aioloader._engine.rotation import RotatingQueue
 from aioloader._options import Options
 from aioloader._pass.resources import Resources
 from aioloader._pass.spec import Spec
 from aioloader._stages.chain import Function
 from aioloader._stats.report import gil_enabled
 from aioloader._tuning import host
-from aioloader._tuning.costs import Means
+from aioloader._tuning.costs import Allowance
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.load import Learnt
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.width import WidthSearch
-from aioloader._util.errors import warn
+from aioloader._workers import kinds
 from aioloader._workers.isolation import Isolation
-from aioloader._workers.observation.observer import Observer
+from aioloader._workers.observer import Observer
 
 MOST_THREADS = 256
 MOST_FETCHES = 1024
@@ -46,13 +48,31 @@ class Queues:
         """Those whose jobs the consumer may do. It can neither give up on one nor pass it by."""
         options = self._options
         impatient = options.timeout or options.max_wait or options.guarded or not options.in_order
-        if impatient or options.worker_init_fn is not None:
+        if impatient or (options.worker_init_fn is not None and not options.num_workers):
             return []
-        tuned = [queue for queue in self.at(Venue.THREADS) if queue.learnt.limit is not None]
-        return [queue for queue in tuned if not (queue.pacer or queue in self._pinning)]
+        free = [q for q in self.at(RunsOn.THREADS) if q.learnt.limit is not None or q.narrows]
+        return [queue for queue in free if not (queue.pacer or queue in self._pinning)]
 
-    def at(self, *venues: Venue) -> list[StageQueue]:
-        return [queue for queue in self.all if queue.venue in venues]
+    def at(self, *venues: RunsOn) -> list[StageQueue]:
+        return [queue for queue in self.all if queue.runs_on in venues]
+
+    def for_imitation(self, readers: int) -> StageQueue:
+        """One queue for both fetching and collating, since one worker must do both for a batch."""
+        isolation, options, stream = self._isolation, self._options, self._spec.shape.stream
+        workers, on_consumer = readers or options.num_workers or 1, isolation.on_consumer
+        kind = RotatingQueue if options.in_order or stream or on_consumer else StageQueue
+        observers = [each for each in (isolation.of_dataset, isolation.of_collate) if each]
+        queue = kind(
+            RunsOn.CONSUMER if on_consumer else RunsOn.THREADS,
+            workers,
+            self._resources.recall(("batches", workers), Learnt(None)),
+            whole=True,
+            exclusive=bool(isolation.handles),
+            narrows=not stream,
+            pacer=self.pacer("fetch", None if stream else options.rate),
+            observers=observers,
+        )
+        return self._add(queue)
 
     def for_fetch(self, readers: int, whole: bool) -> list[StageQueue]:
         """One for each of `readers`, or without any, one for each kind of part of the dataset."""
@@ -145,25 +165,26 @@ class Queues:
         observers: Sequence[Observer | None],
         remote: bool = False,
     ) -> StageQueue:
-        isolation, venue = self._isolation, Venue.EXECUTOR if remote else Venue.THREADS
+        isolation, runs_on = self._isolation, RunsOn.EXECUTOR if remote else RunsOn.THREADS
         exclusive = owner is not None and bool(isolation.handles)
         if self._options.num_workers == 0 or (owner is not None and isolation.on_consumer):
-            venue, fixed, owner, exclusive = Venue.CONSUMER, 1, None, False
+            runs_on, fixed, owner, exclusive = RunsOn.CONSUMER, 1, None, False
         most = min(MOST_THREADS, self._descriptors)
         limit = ConcurrencyLimit(
             min(self.cores, 4, most), most, self._opening(whole), self.cores, gil_enabled()
         )
         return self._add(
             StageQueue(
-                venue,
+                runs_on,
                 *self._recall((name, "threads"), fixed, limit),
                 chunk_seconds=seconds,
                 whole=whole,
                 exclusive=exclusive,
+                narrows=owner is None and fixed is not None and fixed == self._options.num_workers,
                 owner=owner,
                 pacer=pacer,
-                observers=[each for each in observers if each and venue is not Venue.CONSUMER],
-                means=Means(self.cores, self._descriptors, self._options.max_buffer_bytes),
+                observers=[each for each in observers if each and runs_on is not RunsOn.CONSUMER],
+                allowance=Allowance(self.cores, self._descriptors, self._options.max_buffer_bytes),
             )
         )
 
@@ -175,7 +196,7 @@ class Queues:
         learnt = self._recall((name, "loop"), fixed, limit)
         bundles = not (self._options.guarded and name == "fetch")
         queue = StageQueue(
-            Venue.LOOP, *learnt, bundles=bundles, whole=whole, owner=owner, pacer=pacer
+            RunsOn.LOOP, *learnt, bundles=bundles, whole=whole, owner=owner, pacer=pacer
         )
         return self._add(queue)
 
@@ -193,12 +214,11 @@ class Queues:
         return queue
 
 
-def check_handles(isolation: Isolation, options: Options, announce: bool) -> None:
+def check_handles(isolation: Isolation, options: Options) -> None:
     """Explain why `isolation="auto"` reads serially, and refuse what that rules out."""
     if not isolation.handles or not (isolation.serial or isolation.serial_functions):
         return
-    path, handle = next(iter(isolation.handles.items()))
-    cause = f"{path} is an open {type(handle).__name__}, which threads cannot share"
+    cause = kinds.describe_unsafe(*next(iter(isolation.handles.items())))
     fix = (
         "To read in parallel, open it on first use, so that each worker opens its own: set the "
         "attribute to None in __init__, and in __getitem__ open it if it is None. If sharing it "
@@ -208,6 +228,8 @@ def check_handles(isolation: Isolation, options: Options, announce: bool) -> Non
         raise ValueError(f"{cause}, so a read cannot be timed out or hedged. {fix}")
     if isolation.serial and options.max_wait:
         raise ValueError(f"{cause}, so max_wait= cannot end a batch during a read. {fix}")
-    isolation.precautions.note(path, f"{cause}, so calls are serial")
-    if announce:
-        warn(f"{cause}, so it is used serially, and only while you wait for a batch. {fix}")
+    isolation.precautions.note(cause, f"{cause}, so calls are serial")
+    isolation.precautions.warn_once(
+        "serial", f"{cause}, so it is used serially, and only while you wait for a batch. {fix}"
+    )
+    isolation.precautions.issue_warnings()

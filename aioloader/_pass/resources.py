@@ -5,14 +5,14 @@ import functools
 import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
-from typing import Protocol
+from typing import Protocol, cast
 from weakref import WeakSet
 
 from aioloader._runners import async_contexts, loop, pool
 from aioloader._runners.pool import Thread, ThreadPool
 from aioloader._tuning.load import Learnt
 from aioloader._workers.isolation import Isolation
-from aioloader._workers.observation.precautions import Precautions
+from aioloader._workers.precautions import Precautions
 
 
 class Stoppable(Protocol):
@@ -31,7 +31,8 @@ class Resources:
         self.runs: WeakSet[Stoppable] = WeakSet()
         self.holder = async_contexts.Holder()
         self.learnt = learnt
-        self.precautions = Precautions()
+        kept = learnt.setdefault("precautions", Learnt(None, precautions=Precautions()))
+        self.precautions = cast(Precautions, kept.precautions)
         self.released = False
         self._private: loop.PrivateLoop | None = None
         self._persistent: tuple[ThreadPool, Isolation, Stoppable] | None = None
@@ -80,6 +81,7 @@ class Resources:
         persistent, self._persistent = self._persistent, None
         if persistent is not None:
             persistent[0].dismiss()
+            persistent[1].release()
 
     def release(self) -> None:
         if self.released or self.pid != os.getpid():

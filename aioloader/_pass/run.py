@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
@@ -10,13 +11,13 @@ from typing import Any
 
 from aioloader._batching import collate
 from aioloader._compat import patching
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.monitor import Monitor
-from aioloader._engine.queue import Venue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.tuner import Tuner
 from aioloader._pass.advice import advice_for
-from aioloader._pass.assembly import Assembly, Opening
+from aioloader._pass.assembly import Assembly, Opening, gathers_batches
 from aioloader._pass.queues import MOST_THREADS, Queues, check_handles
 from aioloader._pass.resources import Resources
 from aioloader._pass.spec import Spec
@@ -24,15 +25,16 @@ from aioloader._plan import libraries, own_state
 from aioloader._plan.cursor import ReaderMark
 from aioloader._plan.fitting import readers_differ
 from aioloader._runners import pool
+from aioloader._runners.consumer import HelpingConsumer, WorkersInTurn
+from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import InlineRunner
 from aioloader._runners.pool import Thread
-from aioloader._runners.stand_in import StandIn
 from aioloader._runners.tasks import TaskRunner
-from aioloader._runners.threads import Staffing, ThreadRunner
+from aioloader._runners.threads import ThreadRunner, WorkerConfig
 from aioloader._shape import retry_counter
 from aioloader._stats.meters import Meters, Span
-from aioloader._workers.isolation import Isolation, UserFunction
-from aioloader._workers.worker_state import WorkerState
+from aioloader._workers.isolation import Isolation, UserFunction, Work
+from aioloader._workers.state import WorkerState
 
 
 class Run:
@@ -78,7 +80,7 @@ class Run:
         spec, options, isolation = self._spec, self._spec.options, self._isolation
         if isolation.in_place and not self._lasting:
             self._resources.await_earlier_passes()
-        check_handles(isolation, options, announce=not self._resources.learnt)
+        check_handles(isolation, options)
         readers = _count_readers(spec, isolation, opening)
         if spec.shape.stream:
             opening = _with_marks(opening, readers)
@@ -98,18 +100,22 @@ class Run:
             Meters(began, options.max_buffer_bytes, advice, spans, retry_counter(spec.dataset)),
             wake,
         )
+        isolation.follow_consumer(functools.partial(_waiting_since, weakref.ref(scheduler)))
         self._originals = WorkerState(isolation)
-        own = queues.at(Venue.CONSUMER)
-        self._inline = InlineRunner(scheduler, own, self._originals, options.isolate_rng)
+        own, cursor = queues.at(RunsOn.CONSUMER), opening.cursor
         size = MOST_THREADS if options.num_workers is None else options.num_workers
-        staffing = Staffing(isolation, size, opening.cursor.reader_seed, opening.dataset_epoch)
-        self._stand_in = None
+        seed = cursor.worker_seed if options.imitates else cursor.reader_seed
+        config = WorkerConfig(isolation, size, seed, opening.dataset_epoch, Inherited())
+        self._inline = InlineRunner(scheduler, own, self._originals, options.isolate_rng)
+        if options.imitates and own:
+            self._inline = WorkersInTurn(scheduler, own, config)
+        self._helper = None
         if blocking and not own and (helped := queues.helped()):
-            self._stand_in = StandIn(scheduler, helped, staffing)
-        inline = self._inline if own else self._stand_in
+            self._helper = HelpingConsumer(scheduler, helped, config)
+        inline = self._inline if own else self._helper
         self.pipeline = assembly.pipeline(scheduler, inline.work if inline else None)
-        self._on_threads = queues.at(Venue.THREADS, Venue.EXECUTOR)
-        self._threads = ThreadRunner(scheduler, self._on_threads, self._pool, staffing)
+        self._on_threads = queues.at(RunsOn.THREADS, RunsOn.EXECUTOR)
+        self._threads = ThreadRunner(scheduler, self._on_threads, self._pool, config)
         self._tasks: TaskRunner | None = None
         self.monitor: Monitor | None = None
         self._monitor_thread: Thread | None = None
@@ -122,12 +128,12 @@ class Run:
 
     def start(self, callers_loop: asyncio.AbstractEventLoop | None) -> None:
         scheduler, options = self.scheduler, self._spec.options
-        if self._queues.at(Venue.LOOP):
+        if self._queues.at(RunsOn.LOOP):
             self._start_tasks(callers_loop if options.event_loop == "auto" else None)
         scheduler.attach(self._inline, self._inline.queues)
         scheduler.attach(self._threads, self._on_threads)
-        if self._stand_in is not None:
-            scheduler.attach_stand_in(self._stand_in, self._stand_in.queues)
+        if self._helper is not None:
+            scheduler.attach_helper(self._helper, self._helper.queues)
         fixed = options.num_workers if self._on_threads else 0
         with scheduler:
             self._threads.start(fixed or max(self._threads.reserved, len(self._pool.workers)))
@@ -135,7 +141,7 @@ class Run:
             self._monitor_thread.start()
 
     def _start_tasks(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        spec, queues, on_end = self._spec, self._queues.at(Venue.LOOP), None
+        spec, queues, on_end = self._spec, self._queues.at(RunsOn.LOOP), None
         if loop is None:
             private = self._resources.private_loop()
             if pool.is_current(private.thread):
@@ -151,15 +157,27 @@ class Run:
         self._tasks.start(contexts, self._resources.holder)
         self.scheduler.attach(self._tasks, queues)
 
+    def note_asked(self) -> None:
+        """Call before the consumer's first poll."""
+        self.scheduler.begin_wait()
+        self._isolation.note_asked()
+
     def issue_warnings(self) -> None:
         self._isolation.precautions.issue_warnings()
+
+    def finish(self) -> None:
+        """Stop once the last batch has been made, and report what the workers have left behind."""
+        if not self.stopped:
+            self.stop()
+            self._isolation.end_pass()
+            self.issue_warnings()
 
     def recover(self) -> None:
         """Called by the consumer after an exception, which may have come from a signal."""
         self.scheduler.recover()
         self._inline.recover()
-        if self._stand_in is not None:
-            self._stand_in.recover()
+        if self._helper is not None:
+            self._helper.recover()
 
     def stop(self) -> None:
         """Signal everything to end. It never waits, and may run inside a finaliser."""
@@ -169,19 +187,23 @@ class Run:
         scheduler = self.scheduler
         scheduler.meters.end(perf_counter())
         scheduler.stop()
+        self._isolation.note_asked()
         self._threads.stop()
-        if self._stand_in is not None:
-            self._stand_in.stop()
+        if self._helper is not None:
+            self._helper.stop()
         if self._tasks is not None:
             self._tasks.stop()
         if self.monitor is not None:
             self.monitor.wake()
         if not self._lasting:
             self._pool.dismiss()
+            self._isolation.release()
         elif scheduler.fatal is not None:
             self._resources.forget_threads()
         self.collating.buffers.close()
         self.pipeline.close()
+        if self._spec.options.patched:
+            self._isolation.precautions.forget_variables()
         patching.release(self._routing)
         self._told_all = True  # last, so that it is all done again after an interrupt
 
@@ -210,19 +232,23 @@ def _isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
     ]
     # Workers would each give all of a pipe that has no sharding_filter.
     one_reader = libraries.is_pipe(spec.dataset) and not libraries.is_sharding_pipe(spec.dataset)
-    one_reader = one_reader or spec.shape.sharded
+    one_reader = (one_reader and not spec.options.imitates) or spec.shape.sharded
     stacks = spec.batching and collate.is_default(spec.options.collate_fn)
-    return Isolation(
-        spec.dataset,
-        spec.shape,
-        spec.options,
-        stages,
-        resources.precautions,
-        epoch=epoch,
-        one_reader=one_reader,
-        stacks=stacks,
-        gathers=stacks and not stages and collate.can_gather(spec.dataset),
-    )
+    details = epoch, one_reader, _saves_state(spec), stacks, gathers_batches(spec)
+    work = Work(spec.dataset, spec.shape, spec.options, stages, *details)
+    return Isolation(work, resources.precautions)
+
+
+def _saves_state(spec: Spec) -> bool:
+    """Whether it is a map-style dataset that is read in order, so that its state can be saved."""
+    options, shape = spec.options, spec.shape
+    unordered = shape.stream or shape.awaited or options.guarded or options.patched
+    usual = options.isolation in ("auto", "serial")
+    return usual and not unordered and own_state.is_stateful(spec.dataset)
+
+
+def _waiting_since(reference: "weakref.ref[Scheduler]") -> float | None:
+    return None if (scheduler := reference()) is None else scheduler.waiting_since
 
 
 def _owner_of(function: Any) -> Any:
@@ -232,15 +258,12 @@ def _owner_of(function: Any) -> Any:
 
 def _count_readers(spec: Spec, isolation: Isolation, opening: Opening) -> int:
     """How many workers read the dataset in order, each its own copy. 0: any reads any sample."""
-    options, cursor = spec.options, opening.cursor
+    cursor = opening.cursor
     if spec.shape.stream:
         # The first release gave a pipe one reader, and seeded nothing.
         old = opening.resumed and libraries.is_pipe(spec.dataset) and cursor.pipe_seed is None
         return 1 if old else isolation.readers
-    in_order = options.isolation in ("auto", "serial") and not (
-        spec.shape.awaited or options.guarded
-    )
-    return isolation.readers if in_order and own_state.is_stateful(spec.dataset) else 0
+    return isolation.readers if _saves_state(spec) else 0
 
 
 def _with_marks(opening: Opening, readers: int) -> Opening:

@@ -31,6 +31,10 @@ class Feed:
     def open(self) -> None:
         self._source, self._ready = _steps_of(iter(self.sampler)), collections.deque()
 
+    def close(self) -> None:
+        """Give only what has been read already."""
+        self._source = iter(())
+
     def fill(self) -> None:
         self._read(self._ahead)
 
@@ -43,10 +47,10 @@ class Feed:
             self._ready.extend(map(list, units) if self._lists else units)  # it may reuse its list
 
     def __iter__(self) -> Iterator[Any]:
-        source, ready = self._source, self._ready
+        ready = self._ready
         while True:
-            if not ready:
-                ready.extend(itertools.islice(source, 1))
+            if not ready and ready is self._ready:
+                ready.extend(itertools.islice(self._source, 1))
             if not ready:
                 return
             yield ready.popleft()

@@ -25,8 +25,8 @@ def keep_gil_off() -> None:
     chosen = os.environ.get("PYTHON_GIL") or "gil" in sys._xoptions
     if chosen or not sysconfig.get_config_var("Py_GIL_DISABLED"):
         return
-    # The variable reaches the Pythons that the program starts. The option also works under -E.
-    os.environ["PYTHON_GIL"] = "0"
+    # An ordinary build would refuse to start under PYTHON_GIL=0, so children get another variable.
+    os.environ["AIOLOADER_GIL_OFF"] = "1"
     command = [sys.executable, "-X", "gil=0", *sys.orig_argv[1:]]
     if os.name == "nt":  # There, exec would hand the prompt back while the program still runs.
         sys.exit(subprocess.call(command))

@@ -1,5 +1,6 @@
 """A patched DataLoader's passes, which an AioLoader with the same arguments makes."""
 
+import contextlib
 import weakref
 from collections.abc import Hashable
 from types import MethodType
@@ -13,6 +14,7 @@ from aioloader import _conversion
 from aioloader._composites import awaitable
 from aioloader._loader import AioLoader
 from aioloader._pass.iterators import Iterator
+from aioloader._pass.spec import Spec
 from aioloader._patch.feed import Feed
 from aioloader._plan.epochs import Epochs
 from aioloader._plan.libraries import is_pipe
@@ -63,7 +65,9 @@ def twin_of(
             implied |= _weakly_bound(loader)
         if _reads_as_the_trainer(loader, options):
             implied["isolate_rng"] = False
-        return AioLoader(**_conversion.arguments_of(loader, implied | options, AioLoader))
+        twin = AioLoader[Any](**_conversion.arguments_of(loader, implied | options, AioLoader))
+        vars(twin)["_served_as"] = True, _imitates(loader, options, twin._spec())
+        return twin
     except (AttributeError, TypeError, ValueError) as error:
         if not options:
             raise Unservable(error) from error
@@ -73,6 +77,25 @@ def twin_of(
             f"{type(loader.dataset).__name__}"
         )
         raise
+
+
+def _imitates(loader: DataLoader[Any], options: dict[str, Any], spec: Spec) -> bool:
+    """Whether the options leave the workers, seeds and stages as DataLoader would have them."""
+    given, shape = spec.options, spec.shape
+    same_workers = bool(given.num_workers) and given.num_workers == loader.num_workers
+    same_workers = same_workers and given.isolation in ("auto", "copy") and not given.guarded
+    same_draws = given.seed is None and options.get("isolate_rng") is not True
+    staged = spec.stages or spec.sampling.layout or shape.awaited or shape.sharded
+    return same_workers and same_draws and not staged
+
+
+def needs_nothing(loader: DataLoader[Any], options: dict[str, Any]) -> bool:
+    """Whether DataLoader's own iterator, which starts no process here, does all that is asked."""
+    if options or loader.num_workers or isinstance(loader, AioLoader):
+        return False
+    with contextlib.suppress(TypeError):  # DataLoader has its own words for what is no dataset.
+        return not shape_of(awaitable(loader.dataset), loader._auto_collation).awaited
+    return True
 
 
 def _weakly_bound(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -122,6 +145,8 @@ class PatchedIterator(_BaseDataLoaderIter):
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Draw what DataLoader draws, in its order. With workers, it reads the sampler at once."""
         if self._batches is not None:
+            if self.persists and self._batches._pass.spec.options.imitates:
+                self._finish_handed_out(self._batches)
             self._batches.close()
         self._num_yielded = 0
         self._twin._IterableDataset_len_called = loader._IterableDataset_len_called
@@ -131,6 +156,12 @@ class PatchedIterator(_BaseDataLoaderIter):
             self._feed.fill()
         if self._num_workers:
             self._batches._start()
+
+    def _finish_handed_out(self, batches: Iterator) -> None:
+        """Persistent workers make the batches that they were handed, and so move their draws on."""
+        if self._feed is not None:
+            self._feed.close()
+        batches._finish(self._num_workers * (self._twin.prefetch_factor or 2))
 
     def _begin(self, draws: bool) -> Iterator:
         """`draws`: DataLoader would draw a base seed now. Options must not change that."""

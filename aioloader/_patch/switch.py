@@ -75,6 +75,8 @@ def _options() -> dict[str, Any]:
 
 
 def _get_iterator(original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    if served.needs_nothing(loader, _options()):
+        return original(loader)
     try:
         return served.iterator_for(loader, _options())
     except served.Unservable as refusal:
@@ -106,7 +108,8 @@ def _check_workers(original: Callable[..., Any], loader: DataLoader[Any]) -> Non
 def _stock_iterator(
     original: Callable[..., Any], iterator: Any, loader: Any, *args: Any, **kwargs: Any
 ) -> None:
-    _report(loader, f"it makes its own iterator, a {type(iterator).__name__}")
+    if not served.needs_nothing(loader, _options()):
+        _report(loader, f"it makes its own iterator, a {type(iterator).__name__}")
     original(iterator, loader, *args, **kwargs)
 
 

@@ -165,7 +165,9 @@ class Epochs:
             even=sampling.even,
             counts_steps=sampling.endless,
             layout=sampling.layout,
-            dataset_state=own_state.save_at_rest(dataset, options.isolate_rng),
+            dataset_state=None
+            if options.patched
+            else own_state.save_at_rest(dataset, options.isolate_rng),
             progress=Progress(source),
         )
 
@@ -270,7 +272,7 @@ class Epochs:
                 own_state.load(sampling.stateful, state)
             deferred = own_state.load_at_rest(dataset, saved.dataset_state, options.isolate_rng)
         except Exception:
-            if sampling.stateful is not None:
+            if before is not None:
                 own_state.load(sampling.stateful, before)
             raise
         if cursor is None:

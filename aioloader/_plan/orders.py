@@ -180,7 +180,8 @@ class _Iterated:
 
     def __init__(self, sampling: Sampling, options: Options, cursor: Cursor, resumed: bool) -> None:
         self._sampling = sampling
-        self._stateful = sampling.stateful is not None
+        state = sampling.sampler_state()
+        self._stateful = state is not None
         self._pull_size = sampling.block * sampling.stride
         self._context = self._context_for(options, cursor)
         self._iterator: Any = None
@@ -193,7 +194,7 @@ class _Iterated:
         progress = cursor.progress.source
         mark = progress.sampler
         if not resumed:
-            mark = SamplerMark(sampling.sampler_state())
+            mark = SamplerMark(state)
             cursor = replace(cursor, progress=Progress(SourceProgress(sampler=mark)))
         elif self._stateful:
             own_state.load(sampling.stateful, mark.state)
@@ -238,7 +239,7 @@ class _Iterated:
         """Call `iter(source)` once only. Some samplers are their own iterator, and start again."""
         iterator = iter(self._sampling.source)
         own = iterator is not self._sampling.source and own_state.is_stateful(iterator)
-        self._iterator = iterator if own else None
+        self._iterator = iterator if own and self._sampling.saves else None
         return map(next, itertools.repeat(iterator))
 
     def _in_rounds(self, units: Iterator[Any]) -> Iterator[Any]:
@@ -320,7 +321,8 @@ class _Iterated:
         marks = self._iterator is not None and self._unmarked <= 0
         iterator = own_state.save(self._iterator) if marks else None
         exhausted = self._stateful and len(pulled) < self._pull_size
-        return Taken(pulled, SamplerMark(self._sampling.sampler_state(), iterator, exhausted))
+        state = self._sampling.sampler_state() if self._stateful else None
+        return Taken(pulled, SamplerMark(state, iterator, exhausted))
 
     def take(self) -> Taken:
         taken = self._ahead.popleft() if self._ahead else self._pull()

@@ -1,5 +1,6 @@
 """What a loader's samplers say about order, ranks and state."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal, Self, cast
 
@@ -50,6 +51,8 @@ class Sampling:
     """What like loaders on other ranks have in common."""
     catalog: Catalog | None
     """The files of a sharded dataset."""
+    saves: bool
+    """The loader can save a state, and so asks its sampler for one."""
 
     @classmethod
     def of(cls, loader: Any, options: Options, stream: bool, layout: tuple[str, ...]) -> Self:
@@ -90,8 +93,8 @@ class Sampling:
         ranks = rank, world, split, share, options.even
         endless = options.steps is not None
         topic = f"{type(loader.dataset).__name__} {order} {size}"
-        rest = endless, layout, block, topic, catalog
-        return cls(order, source, samplers, size, drop_last, *ranks, *rest)
+        rest = *ranks, endless, layout, block, topic, catalog, not options.patched
+        return cls(order, source, samplers, size, drop_last, *rest)
 
     @property
     def grouped(self) -> bool:
@@ -128,7 +131,7 @@ class Sampling:
     @property
     def stateful(self) -> Any:
         """The outermost sampler that can save its own state, if there is one."""
-        return next(filter(own_state.is_stateful, self.samplers), None)
+        return next(filter(own_state.is_stateful, self.samplers * self.saves), None)
 
     @property
     def told_epoch(self) -> int | None:
@@ -148,7 +151,10 @@ class Sampling:
                 sampler.set_epoch(epoch)
 
     def sampler_state(self) -> Any:
-        return None if self.stateful is None else own_state.save(self.stateful)
+        """`None` also for a sampler that only inherits methods which refuse."""
+        with contextlib.suppress(NotImplementedError):
+            return None if (sampler := self.stateful) is None else own_state.save(sampler)
+        return None
 
     def generators(self, options: Options) -> list[Any]:
         """The generator objects that decide the order."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -16,6 +17,13 @@ T = TypeVar("T")
 STATE_METHODS = frozenset({"seed", "setstate", "set_state", "get_state"})
 """Any other method of a generator only draws."""
 _FEW = 16
+_THREADS = ("threads",)
+
+Pool = dict[Hashable, Any]
+"""The generators that one worker keeps for its samples, by their names in a context."""
+
+KEPT: "WeakValueDictionary[Hashable, Any]" = WeakValueDictionary()
+"""The stand-ins for generator objects, by their names in a context."""
 
 
 class RngContext:
@@ -50,6 +58,12 @@ class RngContext:
             generator = self.made[name or kind] = self.create(kind, salt)
         return generator
 
+    def for_thread(self) -> "RngContext":
+        """The context of the next thread or task that the sample's code starts."""
+        made = self.made = self.made or {}
+        made[_THREADS] = number = made.get(_THREADS, 0) + 1
+        return RngContext(derive(self.key, self.position, "thread", number), 0, self.routed)
+
     def adopt(self, name: Hashable, generator: Any) -> None:
         """Use `generator`, which user code has seeded, from here on."""
         self.made = {**(self.made or {}), name: generator}
@@ -75,36 +89,57 @@ class RngContext:
 
 
 class ChunkRngContext(RngContext):
-    """For a loop over samples. Once one has drawn, the seeds of the rest are made together."""
+    """For a loop over samples. It seeds the generators of `pool` again, instead of making any.
 
-    __slots__ = ("_positions", "_seeds")
+    Once a sample has drawn, the seeds of the rest are made together.
+    """
 
-    def __init__(self, key: int, positions: Sequence[int], routed: bool) -> None:
+    __slots__ = ("_pool", "_positions", "_seeds")
+
+    def __init__(self, key: int, positions: Sequence[int], routed: bool, pool: Pool) -> None:
         super().__init__(key, 0, routed)
-        self._positions = positions
+        self._positions, self._pool = positions, pool
         self._seeds: dict[tuple[int, Kind, str], dict[int, Any]] = {}
 
-    def create(self, kind: Kind, salt: str) -> Any:
+    def generator(self, kind: Kind, name: Hashable = None, salt: str = "") -> Any:
+        made, name = self.made, name or kind
+        if made is None:
+            made = self.made = {}
+        elif name in made:
+            return made[name]
+        seeds = self._seeds.get((self.key, kind, salt)) or self._seeds_of(kind, salt)
+        seed, generator = seeds.get(self.position), self._pool.get(name)
+        if kind == "rng" or generator is None or (seed is None and kind == "numpy"):
+            # Code may keep a `numpy.random.Generator`, so that is never used for another sample.
+            generator = generators.create(kind, (kind == "rng" and seed) or self.seed(kind, salt))
+            self._pool[name] = generator
+        else:
+            generators.reseed(generator, kind, seed or self.seed(kind, salt))
+        made[name] = generator
+        return generator
+
+    def _seeds_of(self, kind: Kind, salt: str) -> dict[int, Any]:
         stream = self.key, kind, salt
-        seeds = self._seeds.get(stream)
-        if seeds is None:
-            seeds = self._seeds[stream] = {}
-        elif not seeds:
-            many: list[Any] = derive_each(self.key, self._positions, kind, salt)
-            many = seed_sequences.prepare(many) if kind in ("numpy", "rng") else many
-            seeds.update(zip(self._positions, many, strict=True))
-        return generators.create(kind, seeds.pop(self.position, None) or self.seed(kind, salt))
+        if stream in self._seeds and len(self._positions) >= _FEW:
+            many: Any = derive_each(self.key, self._positions, kind, salt)
+            if kind in ("numpy", "rng"):
+                states = seed_sequences.prepare if kind == "rng" else _words_of
+                many = states(many)
+            self._seeds[stream] = dict(zip(self._positions, many, strict=True))
+        return self._seeds.setdefault(stream, {})
 
 
-def for_chunk(key: int, positions: Sequence[int], slots: Sequence[int], routed: bool) -> RngContext:
-    """A context for a loop over `slots`."""
-    if len(slots) < _FEW:
-        return RngContext(key, 0, routed)
-    return ChunkRngContext(
-        key,
-        positions if len(slots) == len(positions) else [positions[slot] for slot in slots],
-        routed,
-    )
+def _words_of(seeds: Sequence[int]) -> Any:
+    return seed_sequences.states_of(seeds).tolist()
+
+
+def for_chunk(
+    key: int, positions: Sequence[int], slots: Sequence[int], routed: bool, pool: Pool
+) -> RngContext:
+    """A context for a loop over `slots`. `pool` is the worker's own."""
+    whole = len(slots) == len(positions) or len(slots) < _FEW
+    chosen = positions[: len(slots)] if whole else [positions[slot] for slot in slots]
+    return ChunkRngContext(key, chosen, routed, pool)
 
 
 class WorkerRngContext(RngContext):
@@ -112,6 +147,15 @@ class WorkerRngContext(RngContext):
 
     __slots__ = ()
     imitates = True
+
+    def generator(self, kind: Kind, name: Hashable = None, salt: str = "") -> Any:
+        if salt and name not in (self.made or ()):
+            self.made = {**(self.made or {}), name: KEPT[name].fork()}
+        return super().generator(kind, name, salt)
+
+    def for_thread(self) -> RngContext:
+        """The threads of a process share its generators."""
+        return self
 
     def create(self, kind: Kind, salt: str) -> Any:
         if salt or kind == "rng":

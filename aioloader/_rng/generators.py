@@ -25,6 +25,18 @@ GLOBALS: dict[Kind, Any] = {
 }
 
 
+_seed_twister: Any = random.Random.__mro__[1].seed  # type: ignore[attr-defined]
+_BITS = 2**128 - 1
+_PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
+_FRESH_PCG = {
+    "bit_generator": "PCG64",
+    "has_uint32": 0,
+    "uinteger": 0,
+    "has_gauss": 0,
+    "gauss": 0.0,
+}
+
+
 def is_global(generator: Any) -> bool:
     return any(generator is shared for shared in GLOBALS.values())
 
@@ -37,6 +49,22 @@ def create(kind: Kind, seed: Any) -> Any:
         return torch.Generator().manual_seed(seed)
     bits = np.random.PCG64(seed)  # a twentieth of the cost of seeding the legacy Mersenne Twister
     return np.random.RandomState(bits) if kind == "numpy" else np.random.Generator(bits)
+
+
+def reseed(generator: Any, kind: Kind, seed: Any) -> None:
+    """Make `generator`, which `create` made, what `create(kind, seed)` would give.
+
+    For numpy, `seed` is the four words that the seed's sequence gives `PCG64`.
+    """
+    if kind == "python":
+        _seed_twister(generator, seed)
+        generator.gauss_next = None
+    elif kind == "torch":
+        generator.manual_seed(seed)
+    else:
+        step = ((seed[2] << 64 | seed[3]) << 1 | 1) & _BITS
+        start = ((step + (seed[0] << 64 | seed[1])) * _PCG_MULTIPLIER + step) & _BITS
+        generator.set_state({**_FRESH_PCG, "state": {"state": start, "inc": step}})
 
 
 def dump(generator: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import pkgutil
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,27 +23,21 @@ _programs_calls = 0
 class Routed:
     """Stands in for one function. It equals the original, which `torch.compile` looks up."""
 
-    def __init__(self, original: Any, kind: Kind, method: str, address: str) -> None:
+    def __init__(self, original: Any, address: str) -> None:
         self.__wrapped__ = original
         self.__doc__ = original.__doc__
         self.__module__ = original.__module__
-        self._kind = kind
-        self._method = method
         self._address = address
-        self._draws = method not in STATE_METHODS
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            context = RNG_CONTEXT.get()
-            if context is not None and context.routed:
-                kind, made = self._kind, context.made
-                if self._draws:
-                    generator = (made and made.get(kind)) or context.generator(kind)
-                    return getattr(generator, self._method)(*args, **kwargs)
-                return call(context, kind, kind, "", self._method, args, kwargs)
-            global _programs_calls
-            _programs_calls += 1
-        return self.__wrapped__(*args, **kwargs)
+        raise NotImplementedError
+
+    @staticmethod
+    def of(original: Any, kind: Kind, method: str, address: str) -> "Routed":
+        """Each has a class of its own, whose `__call__` is a closure: that is the cheapest call."""
+        namespace = {"__call__": _routing(kind, method)}
+        routed: Routed = type("Routed", (Routed,), namespace)(original, address)
+        return routed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -63,6 +58,26 @@ class Routed:
         return self
 
 
+def _routing(kind: Kind, method: str) -> Callable[..., Any]:
+    current, draws = RNG_CONTEXT.get, method not in STATE_METHODS
+    draw = getattr(type(GLOBALS[kind]), method)
+
+    def routed(self: Routed, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            context = current()
+            if context is not None and context.routed:
+                if not draws:
+                    return call(context, kind, kind, "", method, args, kwargs)
+                made = context.made
+                generator = (made and made.get(kind)) or context.generator(kind)
+                return draw(generator, *args, **kwargs) if args or kwargs else draw(generator)
+            global _programs_calls
+            _programs_calls += 1
+        return self.__wrapped__(*args, **kwargs)
+
+    return routed
+
+
 def install() -> None:
     modules: tuple[tuple[Kind, Any], ...] = (("python", random), ("numpy", np.random))
     for kind, module in modules:
@@ -71,7 +86,9 @@ def install() -> None:
             function = getattr(module, name)
             if name in aliases or getattr(function, "__self__", None) is GLOBALS[kind]:
                 address = f"{module.__name__}:{name}"
-                patching.replace(function, Routed(function, kind, aliases.get(name, name), address))
+                patching.replace(
+                    function, Routed.of(function, kind, aliases.get(name, name), address)
+                )
     # scikit-learn and scipy take this object when they are given no seed.
     patching.replace(GLOBALS["numpy"], kept_generators.stand_in(GLOBALS["numpy"], ""))
 
@@ -94,8 +111,8 @@ class LeakWatch:
         warn(
             f"something drew from the global generator of {' and '.join(moved)} while a batch was "
             "loading, by a way that cannot be routed to the sample, so those draws are not "
-            "reproducible. Usual causes: a function bound early in a default argument, or "
-            "scipy.stats in async code or a rare branch. Call it through its module, or pass "
+            "reproducible. Usual causes: a function that was bound early, or scipy.stats, in "
+            "async code or a library's rare branch. Call it through its module, or pass "
             "aioloader.rng() as the random state"
         )
         return True

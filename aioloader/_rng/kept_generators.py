@@ -4,6 +4,8 @@ Inside the loader's work a stand-in draws from a stream of the current sample. A
 is the generator that it replaced, and it pickles as that generator.
 """
 
+import copy
+import itertools
 import pickle
 import random
 from collections.abc import Callable, Hashable
@@ -13,25 +15,28 @@ import numpy as np
 import torch
 
 from aioloader._rng import generators, torch_draws
-from aioloader._rng.contexts import call, routing
+from aioloader._rng.contexts import KEPT, STATE_METHODS, call, routing
 from aioloader._rng.generators import Kind
+
+_numbers = itertools.count(1)
 
 
 class Kept:
     kind: Kind
     original: Any
     salt: str
-
-    @property
-    def name(self) -> Hashable:
-        """With no salt, it stands for a global generator, and shares that one's stream."""
-        return id(self) if self.salt else self.kind
+    name: Hashable
+    """With no salt, it stands for a global generator, and shares that one's name and stream."""
 
     def current(self) -> Any:
         context = routing()
         return (
             self.original if context is None else context.generator(self.kind, self.name, self.salt)
         )
+
+    def fork(self) -> Any:
+        """A plain generator in the state that this one has outside the loader's work."""
+        return copy.deepcopy(self.original)
 
     def __eq__(self, other: object) -> bool:
         """Faker tells its shared generator from an instance's own by comparing them."""
@@ -49,8 +54,13 @@ def _forward(method: str) -> Callable[..., Any]:
         context = routing()
         if context is None:
             return getattr(self.original, method)(*args, **kwargs)
+        if draws:
+            return getattr(context.generator(self.kind, self.name, self.salt), method)(
+                *args, **kwargs
+            )
         return call(context, self.kind, self.name, self.salt, method, args, kwargs)
 
+    draws = method not in STATE_METHODS
     forwarded.__name__ = method
     return forwarded
 
@@ -70,6 +80,9 @@ class _KeptTorch(Kept, torch.Generator):
 
     def _target(self) -> Any:
         return self.current() if routing() else super()
+
+    def fork(self) -> Any:
+        return torch.Generator().set_state(torch.Generator.get_state(self))
 
     def manual_seed(self, seed: int) -> Any:
         self._target().manual_seed(seed)
@@ -118,4 +131,18 @@ def stand_in(generator: Any, salt: str) -> Any:
         # numpy's own functions look at the global generator's bits without calling it.
         kept = _FORWARDING[kind](np.random.PCG64(0) if salt else generator._bit_generator)
     kept.original, kept.salt = generator, salt
+    kept.name = next(_numbers) if salt else kind
+    KEPT[kept.name] = kept
     return kept
+
+
+def forked(generator: Any) -> Any:
+    """What a forked worker has in place of `generator`. The global ones stay, and are routed."""
+    if isinstance(generator, Kept):
+        return generator.fork() if generator.salt else generator
+    if generators.is_global(generator):
+        return stand_in(generator, "") if can_stand_in(generator) else generator
+    if isinstance(generator, torch.Generator):
+        on_cpu = generator.device.type == "cpu"
+        return torch.Generator().set_state(generator.get_state()) if on_cpu else generator
+    return generator if isinstance(generator, random.SystemRandom) else copy.deepcopy(generator)

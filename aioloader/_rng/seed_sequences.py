@@ -49,7 +49,11 @@ class Prepared(ISpawnableSeedSequence):
 
 
 def prepare(seeds: Sequence[int]) -> list[Prepared]:
-    """Each seed must be below 2**64."""
+    return list(map(Prepared, seeds, states_of(seeds)))
+
+
+def states_of(seeds: Sequence[int]) -> NDArray[np.uint64]:
+    """A row for each seed, which must be below 2**64: the four words that `PCG64` starts from."""
     pool = np.zeros((4, len(seeds)), np.uint32)
     pool[:2] = np.array(seeds, "<u8").view("<u4").reshape(-1, 2).T
     pool = _hashed(pool, _INTO_POOL[:5])
@@ -57,8 +61,7 @@ def prepare(seeds: Sequence[int]) -> list[Prepared]:
         constants = _INTO_POOL[4 + 3 * row : 8 + 3 * row]
         pool[others] = _folded(_LEFT * pool[others] - _RIGHT * _hashed(pool[row], constants))
     words = _hashed(np.concatenate([pool, pool]), _OUT_OF_POOL)
-    states = np.ascontiguousarray(words.T, "<u4").view("<u8").astype(np.uint64, copy=False)
-    return list(map(Prepared, seeds, states))
+    return np.ascontiguousarray(words.T, "<u4").view("<u8").astype(np.uint64, copy=False)
 
 
 def _hashed(words: Words, constants: Words) -> Words:

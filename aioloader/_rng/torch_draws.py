@@ -44,6 +44,8 @@ RANDOM_OPS = (
     "rrelu_with_noise_",
     "uniform_",
 )
+_FILLING = frozenset({"normal_", "random_", "random_.from", "random_.to", "uniform_"})
+"""The ops behind `randn`, `randint` and `rand`."""
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 """Not a backend's key: under one of those, ops would run their generic kernels, not the CPU's."""
 _C: Any = torch._C
@@ -54,7 +56,14 @@ kept: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
 
 _key: Any = None
 _libraries: list[torch.library.Library] = []  # registrations last as long as these
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+
+
+_thread = _Thread()
 
 
 def install() -> None:
@@ -81,26 +90,30 @@ def is_installed() -> bool:
 
 
 @contextlib.contextmanager
-def switched_on(wanted: bool = True, user: object = None) -> Iterator[None]:
+def switched_on(wanted: bool = True) -> Iterator[None]:
     """Route this thread's draws. Uses may overlap in any order, as tasks on a loop do."""
     if not wanted:
         yield
         return
-    user, users = user or object(), vars(_thread).setdefault("users", set())
+    user, users = object(), _thread.users
     try:
-        users.add(user)
-        patching.hold(user)
-        if _key is not None:
-            _C._dispatch_tls_set_dispatch_key_included(_key, True)
+        switch_on(user)
         yield
     finally:
         users.discard(user)
         switch_off(user)
 
 
+def switch_on(user: object) -> None:
+    _thread.users.add(user)
+    patching.hold(user)
+    if _key is not None:
+        _C._dispatch_tls_set_dispatch_key_included(_key, True)
+
+
 def switch_off(user: object) -> None:
     """End `user`'s use on this thread, however far an interrupt let it get."""
-    users = vars(_thread).setdefault("users", set())
+    users = _thread.users
     users.discard(user)
     patching.release(user)
     if _key is not None:
@@ -123,12 +136,13 @@ def _register(key: Any) -> None:
                 f"aten::{overload}", "CPU"
             ):
                 op = functools.cache(functools.partial(_op, name, schema.overload_name))
-                if shortcut := SHORTCUTS.get(overload):
-                    kernel = shortcut(_keyless_kernel(getattr(_C.TensorBase, name), key))
+                if keyless := overload in _FILLING:
+                    kernel = _keyless_kernel(getattr(_C.TensorBase, name), key)
+                    kernel = SHORTCUTS[overload](kernel) if overload in SHORTCUTS else kernel
                 else:
                     kernel = _kernel(op, arguments.index("generator"), key)
                 # Library.impl would also inspect the stack and validate names, at 100x the cost.
-                aten.m.impl(overload, _KEY_NAME, kernel, not shortcut)  # type: ignore[union-attr]
+                aten.m.impl(overload, _KEY_NAME, kernel, not keyless)  # type: ignore[union-attr]
 
 
 def _op(name: str, overload: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from aioloader._compat import thread_state
 from aioloader._rng import torch_draws
 from aioloader._rng.contexts import RNG_CONTEXT, RngContext
-from aioloader._workers import setup
+from aioloader._workers import routing, setup
 
 Done = tuple[list[Any], BaseException | None, float]
 """The results up to the first failure, that failure, and the seconds spent computing."""
@@ -71,7 +71,7 @@ class _Chunk:
         vars(self).update(state)
         if self.routed:
             setup.install(route_draws=True)
-            setup.route_kept("transform", self.transform)
+            routing.route_function(self.transform)
 
     def __call__(self) -> _Result:
         values: list[Any] = []

@@ -1,32 +1,47 @@
 """Runs jobs on the consumer's thread: for `num_workers=0`, and handles that accept no other."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from time import thread_time
+from contextvars import copy_context
+from time import perf_counter, thread_time
 from typing import Any
 
+from aioloader._batching.buffers import LARGE_BYTES
 from aioloader._compat import thread_state
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Job, Outcome
 from aioloader._rng import torch_draws
-from aioloader._rng.contexts import run_in
-from aioloader._workers.worker_state import WorkerState
+from aioloader._rng.contexts import RNG_CONTEXT
+from aioloader._workers.state import WorkerState
 
 
 def perform(job: Job, worker: Worker) -> Outcome:
     """Run `job` on this thread."""
-    if worker.state.isolation.turns:
-        return worker.state.in_turn(job.step.fetches, _attempt, job, worker)
-    return _attempt(job, worker)
-
-
-def _attempt(job: Job, worker: Worker) -> Outcome:
     try:
-        worker.state.refresh()
-        return job.step.run(job, worker)
+        return worker.state.enter(_perform, job, worker)
     except BaseException as error:
         return Outcome((), error=error)
+
+
+def _perform(job: Job, worker: Worker) -> Outcome:
+    state, step, collate = worker.state, job.step, job.block.collate
+    if state.failure is not None:
+        raise state.take_failure()
+    outcome = state.run_job(step.fetches, step.run, job, worker)
+    if not job.collates or collate is None or outcome.error is not None:
+        return outcome
+    # Large samples go to the scheduler first, which may have no room for them.
+    if outcome.size < LARGE_BYTES and (step.whole or len(outcome.values) == len(job.slots)):
+        began = perf_counter()
+        try:
+            made = outcome.values, outcome.size, job.block, worker
+            batch = state.run_job(False, collate.run_on, *made)
+        except BaseException as error:
+            batch = Outcome((), error=error)
+        outcome.with_batch(batch, perf_counter() - began)
+        del batch  # An error's traceback holds this frame.
+    return outcome
 
 
 def run_to_end(function: Callable[..., Coroutine[Any, Any, Outcome]], *args: Any) -> Outcome:
@@ -63,28 +78,38 @@ class InlineRunner(Worker):
     def work(self) -> bool:
         """Run jobs until the consumer has something to take. Return whether there were any."""
         job = self._scheduler.exchange(self)
-        if job is not None:
-            with (
-                torch_draws.switched_on(self._routed, self),
-                thread_state.single_threaded(self),
-                thread_state.default_modes(),
-            ):
-                self._enter(self._serve, job)
-        return job is not None
+        if job is None:
+            return False
+        try:
+            if self._routed:
+                torch_draws.switch_on(self)
+            thread_state.limit_threads(self)
+            with thread_state.in_modes(self.state.isolation.modes):
+                copy_context().run(self._serve, job)
+        finally:
+            self._restore_thread()
+        return True
 
-    def _enter(self, serve: Callable[[Job], None], job: Job) -> None:
-        run_in(None, serve, job)
+    def _prepare(self, job: Job) -> None:
+        """Choose the `state` that `job` runs with."""
 
     def _serve(self, job: Job | None) -> None:
         scheduler = self._scheduler
+        RNG_CONTEXT.set(None)
         while job is not None and scheduler.fatal is None:
+            self._prepare(job)
             cpu = thread_time()
             outcome = perform(job, self)
-            if isinstance(outcome.error, KeyboardInterrupt):
-                raise outcome.error
+            if isinstance(error := (outcome.batch or outcome).error, KeyboardInterrupt):
+                raise error
+            del error
             job = scheduler.exchange(self, job, outcome, thread_time() - cpu)
+
+    def _restore_thread(self) -> None:
+        torch_draws.switch_off(self)
+        thread_state.restore_threads(self)
 
     def recover(self) -> None:
         """Give the thread its settings back. Ctrl-C can land where no `finally` runs."""
-        torch_draws.switch_off(self)
-        thread_state.restore_threads(self)
+        self._restore_thread()
+        self.state.recover()

@@ -27,7 +27,6 @@ from aioloader._rng.global_draws import Routed
 from aioloader._rng.kept_generators import Kept
 from aioloader._runners import guest
 from aioloader._runners.executors import Done, with_remote_traceback
-from aioloader._workers.roles import is_users
 
 _BOOTSTRAP = """
 import importlib.util, sys
@@ -134,14 +133,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = getattr(value, "__module__", None) or type(value).__module__
         if (package := name.partition(".")[0]) in guest.UNLOADABLE:
             raise TypeError(f"{self._subject} needs {package}, {guest.UNLOADABLE_ADVICE}")
-        if isinstance(value, type | FunctionType) and is_users(name):
+        if isinstance(value, type | FunctionType) and _is_users(name):
             module = sys.modules.get(name)
             if module is not None and name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._registered.append(module)
-        if isinstance(value, type) and (is_users(name) or "<locals>" in value.__qualname__):
+        if isinstance(value, type) and (_is_users(name) or "<locals>" in value.__qualname__):
             self._classes[guest.class_name(value)] = value
         return super().reducer_override(value)
+
+
+def _is_users(module: str) -> bool:
+    """Whether a module is the program's own, which an interpreter may not be able to import."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "site-packages" not in path and "dist-packages" not in path
 
 
 class _Unpickler(pickle.Unpickler):

@@ -20,7 +20,7 @@ from aioloader._runners import async_contexts
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.loop import call_soon
 from aioloader._util.errors import annotated
-from aioloader._workers.worker_state import WorkerState
+from aioloader._workers.state import WorkerState
 
 _LONGEST_TURN = 0.002
 """Coroutines that never suspend would otherwise keep the loop to themselves."""

@@ -16,19 +16,18 @@ from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._rng import torch_draws
-from aioloader._rng.contexts import RNG_CONTEXT
 from aioloader._runners.inherited import Inherited
 from aioloader._runners.inline import perform
 from aioloader._runners.pool import PoolThread, Thread, ThreadPool
 from aioloader._tuning import host
 from aioloader._util.errors import annotated
 from aioloader._workers.isolation import Isolation
-from aioloader._workers.worker_state import WorkerState
+from aioloader._workers.state import WorkerState
 
 MOST_ABANDONED = 64
 
 
-class Staffing(NamedTuple):
+class WorkerConfig(NamedTuple):
     """What each worker of a pass starts with."""
 
     isolation: Isolation
@@ -36,6 +35,11 @@ class Staffing(NamedTuple):
     """The most workers there may be."""
     seed: int
     dataset_epoch: int | None
+    inherited: Inherited
+
+    def equip(self, state: WorkerState, id: int) -> None:
+        state.become_worker(id, self.size, self.seed, self.inherited.context())
+        state.follow_epoch(self.dataset_epoch)
 
 
 class ThreadWorker(Worker):
@@ -43,7 +47,7 @@ class ThreadWorker(Worker):
         self, runner: "ThreadRunner", scheduler: Scheduler, id: int, queues: Sequence[StageQueue]
     ) -> None:
         super().__init__(f"worker {id}", queues)
-        self.id = id
+        self.id: int = id
         self.thread: Thread | None = None
         self.busy = False
         self._runner: ThreadRunner = weakref.proxy(runner)
@@ -80,14 +84,15 @@ class ThreadWorker(Worker):
             self._bell.get()
         return future.result()
 
-    def work(self, staffing: Staffing, gates_delivery: bool, host_thread: PoolThread) -> None:
+    def work(self, config: WorkerConfig, gates_delivery: bool, host_thread: PoolThread) -> None:
         """What the thread does in this pass."""
         self.thread, self.clock = host_thread.thread, host.thread_clock()
-        scheduler, routed = self._scheduler, staffing.isolation.options.isolate_rng
-        with torch_draws.switched_on(routed), thread_state.single_threaded():
+        scheduler, routed = self._scheduler, config.isolation.options.isolate_rng
+        modes = thread_state.in_modes(config.isolation.modes)
+        with torch_draws.switched_on(routed), thread_state.single_threaded(), modes:
             try:
                 if not scheduler.stopped:
-                    self._equip(staffing, host_thread)
+                    self._equip(config, host_thread)
             except BaseException as error:
                 where = f"while starting worker {self.id} (worker_init_fn)"
                 scheduler.fail(annotated(error, where))
@@ -102,16 +107,14 @@ class ThreadWorker(Worker):
             finally:
                 while self.open and scheduler.stopped:
                     with contextlib.suppress(Exception):
-                        self.open.pop().close()
-                RNG_CONTEXT.set(None)
+                        self.state.enter(self.open.pop().close)
 
-    def _equip(self, staffing: Staffing, host_thread: PoolThread) -> None:
+    def _equip(self, config: WorkerConfig, host_thread: PoolThread) -> None:
         if host_thread.state is None:
-            # Kept first, so that it is disposed of whatever happens next.
-            state = host_thread.keep(WorkerState(staffing.isolation))
-            state.become_worker(self.id, staffing.size, staffing.seed)
+            # It is kept first, so that it is disposed of whatever happens next.
+            host_thread.keep(config.isolation.state_of(self.id))
         self.state = host_thread.state
-        self.state.follow_epoch(staffing.dataset_epoch)
+        config.equip(self.state, self.id)
 
     def _serve(self) -> None:
         scheduler = self._scheduler
@@ -133,10 +136,10 @@ class ThreadRunner:
         scheduler: Scheduler,
         queues: Sequence[StageQueue],
         pool: ThreadPool,
-        staffing: Staffing,
+        config: WorkerConfig,
     ) -> None:
         self._scheduler, self._queues, self._pool = scheduler, queues, pool
-        self._staffing, self._inherited = staffing, Inherited()
+        self._config = config
         self.reserved = len({queue.owner for queue in queues} - {None})
         """Workers below this id each have a queue that no other may serve."""
         self.workers: dict[int, ThreadWorker] = {}
@@ -144,26 +147,26 @@ class ThreadRunner:
         self._woken: set[ThreadWorker] = set()
 
     def start(self, count: int) -> None:
-        gates_delivery = self._staffing.isolation.options.worker_init_fn is not None
+        gates_delivery = self._config.isolation.options.worker_init_fn is not None
         for id in range(count):
             self._scheduler.count_starting(gates_delivery)
-            self._scheduler.defer(self._hire(id, gates_delivery))
+            self._scheduler.defer(self._add_worker(id, gates_delivery))
 
     def _queues_of(self, id: int) -> Sequence[StageQueue]:
         queues = [queue for queue in self._queues if queue.owner in (None, id)]
-        if id < self.reserved < self._staffing.size:
+        if id < self.reserved < self._config.size:
             return [queue for queue in queues if queue.owner == id]  # others do the rest
         return queues
 
-    def _hire(self, id: int, gates_delivery: bool = False) -> Callable[[], None]:
+    def _add_worker(self, id: int, gates_delivery: bool = False) -> Callable[[], None]:
         worker = self.workers[id] = ThreadWorker(self, self._scheduler, id, self._queues_of(id))
         self._woken.add(worker)
-        work = functools.partial(worker.work, self._staffing, gates_delivery)
+        work = functools.partial(worker.work, self._config, gates_delivery)
         return functools.partial(self._begin, id, work)
 
     def _begin(self, id: int, work: Callable[[PoolThread], None]) -> None:
         try:
-            self._pool.assign(id, functools.partial(self._inherited.run, work))
+            self._pool.assign(id, functools.partial(self._config.inherited.run, work))
         except RuntimeError as error:
             error.add_note("aioloader: could not start a worker; try a small num_workers")
             self._scheduler.fail(error)
@@ -189,21 +192,21 @@ class ThreadRunner:
                 return None
         id = len(self.workers)
         wanted = name is None and queue.admits(None)
-        if wanted and id < self._staffing.size and queue in self._queues_of(id):
-            return self._hire(id)
+        if wanted and id < self._config.size and queue in self._queues_of(id):
+            return self._add_worker(id)
         return None
 
     def replace(self, worker: ThreadWorker, stuck: bool) -> Callable[[], object] | None:
         """A thread cannot be stopped. It is left to finish, and its copies are never used again."""
         full = self._pool.abandoned() >= MOST_ABANDONED
-        if not stuck and (len(self.workers) < self._staffing.size or full):
+        if not stuck and (len(self.workers) < self._config.size or full):
             return None  # it only lost a race, and there is room for another thread meanwhile
         if full:
             return functools.partial(self._refuse, worker)
         worker.retire()
         self._pool.abandon(worker.id)
         self._scheduler.meters.note_abandoned()
-        return self._hire(worker.id)
+        return self._add_worker(worker.id)
 
     def _refuse(self, worker: ThreadWorker) -> None:
         self._scheduler.fail(

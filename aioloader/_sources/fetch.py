@@ -9,8 +9,9 @@ from types import CoroutineType
 from typing import Any
 
 from aioloader._batching import collate
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.protocols import Step, Worker
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Block, Job, Outcome
 from aioloader._options import Options
 from aioloader._plan import own_state
@@ -20,7 +21,8 @@ from aioloader._shape import awaits
 from aioloader._stages.map import await_each, refuse_coroutines, run_each
 from aioloader._util.seeds import derive
 from aioloader._util.sizes import size_of, size_of_all
-from aioloader._workers.private import ATOMS, detached
+from aioloader._workers.data import detached
+from aioloader._workers.kinds import ATOMS
 
 
 class _Fetch(Step):
@@ -33,12 +35,13 @@ class _Fetch(Step):
         super().__init__(("fetch",), queues[0])
         self._dataset, self._options, self._queues = dataset, options, queues
         self._key, self.retries = derive(key, name), options.retries
+        self.repeats = options.guarded
         self._restored: set[int] = set()
 
     def queues_for(self, block: Block, slots: Sequence[int]) -> Mapping[StageQueue, Sequence[int]]:
         if block.reader is not None or len(self._queues) == 1:
             return {self._queues[block.reader or 0]: slots}
-        by_kind = {queue.venue is Venue.LOOP: queue for queue in self._queues}
+        by_kind = {queue.runs_on is RunsOn.LOOP: queue for queue in self._queues}
         places: dict[StageQueue, list[int]] = {}
         for slot in slots:
             places.setdefault(by_kind[awaits(self._dataset, block.indices[slot])], []).append(slot)
@@ -83,9 +86,12 @@ class FetchStep(_Fetch):
                     values = list(map(detached, values))
                 return Outcome(values, size_of_all(values, 0.0))
 
-        context = for_chunk(self._key, block.positions, job.slots, self._options.isolate_rng)
+        routed = self._options.isolate_rng
+        context = state.draws or for_chunk(
+            self._key, block.positions, job.slots, routed, state.generators
+        )
         # A fetch that was given up on must not write into a delivered batch.
-        last = len(block.steps) == 1 and not self._options.guarded
+        last = len(block.steps) == 1 and not self._options.guarded and state.draws is None
         fetch = partial(_one_of, dataset, block) if self._batched else dataset.__getitem__
         fetch = state.watched(state.isolation.of_dataset, fetch)
         if listed and state.isolation.detaches:
@@ -122,19 +128,21 @@ class FetchBlockStep(_Fetch):
     def _fetch(self, job: Job, worker: Worker) -> Outcome:
         state = worker.state
         fetch = state.watched(state.isolation.of_dataset, state.dataset.__getitems__)
-        return run_to_end(self._call, job.block, fetch, False)
+        return run_to_end(self._call, job.block, fetch, False, state.draws)
 
     def run_async(self, job: Job, worker: Worker) -> Coroutine[Any, Any, Outcome]:
         return self._call(job.block, self._dataset.__getitems__, awaited=True)
 
-    async def _call(self, block: Block, fetch: Any, awaited: bool) -> Outcome:
+    async def _call(
+        self, block: Block, fetch: Any, awaited: bool, own: RngContext | None = None
+    ) -> Outcome:
         began, count, plan = perf_counter(), len(block.indices), block.mark
         size = self._planned if self._planned and plan.drew else count or 1
         while True:
             parts = []
             for at in range(0, count or 1, size):
                 position = block.positions[at] if count else -1
-                context = RngContext(self._key, position, self._options.isolate_rng)
+                context = own or RngContext(self._key, position, self._options.isolate_rng)
                 RNG_CONTEXT.set(context)
                 try:
                     part = fetch(block.indices[at : at + size])

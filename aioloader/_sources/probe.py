@@ -6,10 +6,14 @@ from typing import Any
 
 from aioloader._plan import own_state
 from aioloader._rng.contexts import RNG_CONTEXT, RngContext
+from aioloader._rng.kept_generators import forked
 from aioloader._rng.stream_draws import ItemRngContext
 from aioloader._util.digests import digest
-from aioloader._workers.copies import Copy
-from aioloader._workers.survey import Survey
+from aioloader._workers.copies import Copy, Policy
+from aioloader._workers.history import is_consumable
+from aioloader._workers.memory import PrivateBlocks
+from aioloader._workers.precautions import Precautions
+from aioloader._workers.walking import Place, walk
 
 _PROBED = 32
 
@@ -18,10 +22,9 @@ async def first_digests(
     stream: Any, context: RngContext, awaited: bool, pace: Callable[[], Awaitable[None]]
 ) -> list[int]:
     """Nothing is read where that might use up items of `stream` itself."""
-    survey = Survey(stream=stream)
-    survey.add("dataset", stream)
-    copy = Copy(survey)
-    if survey.consumable or (twin := copy.of(stream)) is stream:
+    policy = Policy(Precautions(), PrivateBlocks(), forked)
+    copy = Copy(policy, template=Copy(policy))
+    if is_consumable(walk(Place(stream, "dataset"))) or (twin := copy.of(stream)) is stream:
         return []
     RNG_CONTEXT.set(context)
     iterator, digests = None, list[int]()

@@ -80,7 +80,7 @@ class StreamReader:
         """Items that this rank has had from the stream."""
         self._group: list[Any] = []
         self._kept: dict[int, Any] = {}
-        self._ended = self._may_be_spent = self._deferred = self._saves = False
+        self._ended = self._may_be_spent = self._deferred = self._saves = self._digests = False
         self._verified = not start.items
         self._snapshot = start.snapshot
         self._digest, self._last = 0, _END
@@ -125,10 +125,13 @@ class StreamReader:
     async def _open(self, worker: Worker, request: Request) -> None:
         settings, start = self._settings, self._start
         self._worker, self._dataset = worker, (dataset := worker.state.dataset)
-        if settings.awaited or worker.state.isolation.options.num_workers != 0:
+        options = worker.state.isolation.options
+        if (settings.awaited or options.num_workers != 0) and not options.imitates:
             self._refills = Refills()
         inherited = worker.state.take_init_context()
-        if own_state.is_stateful(dataset):
+        if worker.state.draws is not None:
+            self._context = worker.state.draws
+        elif own_state.is_stateful(dataset):
             # Draws are keyed by item, since a restored stream does not replay earlier ones.
             key = self._context.seed("rng", "items")
             self._context = self._keyed = ItemRngContext(key, settings.routed)
@@ -140,8 +143,9 @@ class StreamReader:
             libraries.set_up_pipe(dataset, settings.cursor.pipe_seed, instances, instance)
         if settings.loaded and not settings.resumed:
             libraries.forget_position(dataset)
-        self._saves = not libraries.omits_buffer(dataset)
+        self._saves = not (options.patched or libraries.omits_buffer(dataset))
         snapshot = start.snapshot if settings.loaded else None
+        self._digests = not options.imitates
         if start.items and not self._saves:
             snapshot = self._snapshot = None
             _log.warning(
@@ -286,7 +290,7 @@ class StreamReader:
                 self._last, self._may_be_spent = item, False
                 if keyed is not None:
                     keyed.end_item()
-                if number < _DIGESTED_FIRST or not number % _DIGESTED_EVERY:
+                if self._digests and (number < _DIGESTED_FIRST or not number % _DIGESTED_EVERY):
                     self._note(number, item)
                 if world > 1:
                     group.append(item)
@@ -329,7 +333,10 @@ class StreamReader:
             identity = self._worker.state.identity
             self.asked = identity is not None and identity.asked
             self.opening = list(fingerprints(items)) if self.asked else []
-        last, self._last = None if self._last is _END else digest(self._last), _END
+        last, self._last = (
+            digest(self._last) if self._digests and self._last is not _END else None,
+            _END,
+        )
         mark = ReaderMark(self._count, self._snapshot, self._ended, self._round, self._digest, last)
         return self._outcome(items, range(self._count - len(items), self._count), mark, seconds)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from aioloader._util.digests import digest
 from aioloader._util.sizes import size_of
-from aioloader._workers import memory, parts, roles
-from aioloader._workers.private import ATOMS, detached
+from aioloader._workers import memory, parts
+from aioloader._workers.data import detached, is_record
+from aioloader._workers.kinds import ATOMS
 
 _FEWEST, _MOST = 3, 16
 _HELD_BYTES = 1 << 20
@@ -52,7 +53,7 @@ def _blocks_of(value: Any, depth: int) -> Iterator[int]:
         if isinstance(value, list | tuple):
             held = list(value[:_PARTS])
         else:
-            opened = isinstance(value, dict) or roles.is_record(value)
+            opened = isinstance(value, dict) or is_record(value)
             held = list(parts.contents(value).values())[:_PARTS] if opened else []
         for part in held:
             yield from _blocks_of(part, depth + 1)

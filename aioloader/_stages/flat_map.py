@@ -10,9 +10,10 @@ from time import perf_counter
 from typing import Any
 
 from aioloader._compat.thread_state import GeneratorModes
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.ordered import Resumed, check_fruitful, check_restored
 from aioloader._engine.protocols import Entry, Item, Notice, Restored, Signal, Source, Step, Worker
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.segment import Slot, notice_of
 from aioloader._engine.work import Block, Job, Outcome
@@ -149,7 +150,7 @@ class FlatMapStep(Step):
     def run(self, job: Job, worker: Worker) -> Outcome:
         done: list[None] = []
         size, began = 0.0, perf_counter()
-        inline = job.queue.venue is Venue.CONSUMER
+        inline = job.queue.runs_on is RunsOn.CONSUMER
         for slot in job.slots:
             outputs = None
             try:

@@ -45,11 +45,13 @@ def run_each(
     began = before = clock()
     expected = (queue.learnt.cost or 0.0) * len(job.slots)
     allowed = _OVERRUN * max(queue.chunk_seconds, expected) if queue.chunk_seconds else None
+    per_sample = not context.imitates
     RNG_CONTEXT.set(context)
     try:
         for slot in job.slots:
-            context.position = positions[slot]
-            context.made = None
+            if per_sample:
+                context.position = positions[slot]
+                context.made = None
             if rows is None:
                 append(function(inputs[slot]))
             else:
@@ -143,7 +145,9 @@ class MapStep(Step):
     def run(self, job: Job, worker: Worker) -> Outcome:
         block = job.block
         functions = [worker.state.stage(number) for number in self._numbers]
-        context = for_chunk(self._keys[0], block.positions, job.slots, self._routed)
+        context = for_chunk(
+            self._keys[0], block.positions, job.slots, self._routed, worker.state.generators
+        )
         last = job.at == len(block.steps) - 1
         if len(functions) == 1:
             return run_each(job, worker, functions[0], block.values, context, last)

@@ -23,7 +23,7 @@ _HICCUP_SECONDS = 0.04
 _BUNDLE = 6
 
 
-class Observation(NamedTuple):
+class Measurement(NamedTuple):
     """What a queue did since its limit was last judged. Times are seconds a sample."""
 
     seconds: float
@@ -96,7 +96,7 @@ class ConcurrencyLimit:
             self._set(min(max(self.opening, 2 * self.limit), 4 * self.opening))
             self.base, self.computing, self.descent = None, False, None
 
-    def observe(self, seen: Observation) -> None:
+    def observe(self, seen: Measurement) -> None:
         self.unchecked += seen.seconds
         if seen.retried > _THROTTLED:
             self.ceiling = max(2.0, 0.6 * self.limit)
@@ -126,7 +126,7 @@ class ConcurrencyLimit:
         elif seen.pressed and inflation < 0.9 * _HEADROOM:
             self._grow(4 if inflation < 1.2 else _HEADROOM / inflation, seen, base)
 
-    def _trim(self, seen: Observation, base: float) -> None:
+    def _trim(self, seen: Measurement, base: float) -> None:
         """Near the CPU's limit, each job too many slows the others down."""
         inflation = max(seen.latency / base, 1)
         factor = _TIGHT_HEADROOM / inflation
@@ -135,7 +135,7 @@ class ConcurrencyLimit:
         elif factor > 1 and seen.pressed:
             self._grow(_HEADROOM if inflation < 1.2 else factor, seen, base)
 
-    def _grow(self, factor: float, seen: Observation, base: float) -> None:
+    def _grow(self, factor: float, seen: Measurement, base: float) -> None:
         """Grow, but not far past the limit that would keep the usable cores busy."""
         if self.cores is None:
             cores = 1.3
@@ -147,7 +147,7 @@ class ConcurrencyLimit:
             cores = 1.4 * self.cores
         self._set(max(self.limit, min(self.limit * factor, cores * base / max(self.cpu, 1e-9))))
 
-    def _fit_threads(self, seen: Observation, base: float, first: bool) -> bool:
+    def _fit_threads(self, seen: Measurement, base: float, first: bool) -> bool:
         """Apply what only holds for threads. Return True if that settles the limit."""
         assert self.cores is not None
         self.computing = seen.cpu > _COMPUTING * base
@@ -171,7 +171,7 @@ class ConcurrencyLimit:
             return False
         return True
 
-    def _may_be_computing(self, seen: Observation) -> bool:
+    def _may_be_computing(self, seen: Measurement) -> bool:
         """With many threads, waiting for a core or the GIL looks the same as waiting for I/O."""
         crowded = self.cores is not None and self.limit > 2 * self.cores
         return crowded and seen.cpu > _HEAVY_SECONDS and seen.cores_used > 0.8

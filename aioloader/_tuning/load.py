@@ -9,6 +9,7 @@ from aioloader._tuning.gil import GilWatch
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.pacer import Pacer
 from aioloader._tuning.width import WidthSearch
+from aioloader._workers.precautions import Precautions
 
 
 @dataclass(slots=True)
@@ -28,7 +29,8 @@ class Learnt:
     computes: float = 0.0
     """The share of recent jobs that spent their time on the CPU."""
     search: WidthSearch | None = None
-    """For the pass as a whole."""
+    precautions: Precautions | None = None
+    """These two are for the pass as a whole."""
 
     def note_job(self, cost: float, cpu: float, computed: bool) -> float:
         self.computes += (computed - self.computes) / 32

@@ -7,14 +7,14 @@ import sys
 from typing import Any
 
 from aioloader._workers import handles, parts
+from aioloader._workers.kinds import Kind, kind_of
 from aioloader._workers.parts import cached
+from aioloader._workers.walking import Place
 
 
 def dispose(twins: list[Any]) -> None:
     for twin in twins:
-        if parts.is_frozen(twin) or type(twin) in parts.CALLABLES:
-            continue
-        if not (parts.is_plain(type(twin)) or isinstance(twin, (dict, *parts.SEQUENCES))):
+        if kind_of(type(twin)) not in (Kind.OBJECT, Kind.CONTAINER):
             continue
         held = parts.contents(twin)
         kinds = {kind for kind in set(map(type, held.values())) if _may_close(kind)}
@@ -23,6 +23,23 @@ def dispose(twins: list[Any]) -> None:
         for key in opened:
             parts.assign(twin, key, None)
         _close_unshared(opened)
+    disarm(twins)
+
+
+def forget_connections(places: list[Place]) -> None:
+    """Close the connections that this thread opened on the originals, which refuse all others."""
+    known = {id(place.value) for place in places}
+    for holder in [at.value for at in places if kind_of(type(at.value)) is Kind.OBJECT]:
+        for key, part in parts.parts_of(holder).items():
+            if id(part) not in known and handles.needs_this_thread(part):
+                parts.assign(holder, key, None)
+                with contextlib.suppress(Exception):
+                    part.close()
+
+
+def disarm(twins: list[Any]) -> None:
+    """Keep the twins' `__del__` from ending what their originals still use."""
+    for twin in twins:
         if hasattr(type(twin), "__del__") and parts.is_plain(type(twin)):
             _disarm(twin)
 

@@ -1,5 +1,6 @@
 """Open handles that give wrong answers when two threads use them at once."""
 
+import asyncio
 import contextlib
 import io
 import os
@@ -75,6 +76,11 @@ def is_sqlite(value: object) -> bool:
     return any(package == "sqlite3" for package, _ in names_of(type(value)))
 
 
+def minds_its_thread(value: object) -> bool:
+    """Whether it may work only on the thread that made it."""
+    return is_sqlite(value) or isinstance(value, asyncio.AbstractEventLoop)
+
+
 def needs_this_thread(handle: Any) -> bool:
     """Whether `handle` works on the calling thread and refuses others, as sqlite3 does."""
     if not is_sqlite(handle):
@@ -93,24 +99,24 @@ def needs_this_thread(handle: Any) -> bool:
     return accepted == [threading.get_ident()]
 
 
-class Turn:
+class HandleLock:
     """The right to use one object, among all the loaders and passes that read it serially."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
 
 
-_turns: "WeakValueDictionary[tuple[int, int], Turn]" = WeakValueDictionary()
+_locks: "WeakValueDictionary[tuple[int, int], HandleLock]" = WeakValueDictionary()
 
 
-def turns_for(objects: Iterable[object]) -> list[Turn]:
+def locks_for(objects: Iterable[object]) -> list[HandleLock]:
     keys = sorted({(os.getpid(), id(value)) for value in objects})
-    return [_turns.setdefault(key, Turn()) for key in keys]
+    return [_locks.setdefault(key, HandleLock()) for key in keys]
 
 
 @contextlib.contextmanager
-def taking(turns: list[Turn]) -> Iterator[None]:
+def holding(locks: list[HandleLock]) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        for turn in turns:
-            held.enter_context(turn.lock)
+        for each in locks:
+            held.enter_context(each.lock)
         yield

@@ -1,16 +1,23 @@
 """Arrays, tensors and images as blocks of memory: who shares them, and private copies."""
 
-import contextlib
 import mmap
 import os
 import tempfile
-from collections.abc import Callable
+import threading
+import weakref
+import zlib
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+SMALL_BYTES = 1 << 20
+"""An array up to this size is simply copied."""
 
 _MAPPED_FROM = 16 << 20
+_PIECES, _PIECE_BYTES = 256, 256
 _LOWEST: Any = getattr(np.lib, "array_utils", np)
 
 
@@ -50,7 +57,7 @@ def is_meant_to_be_shared(array: Any) -> bool:
 
 def duplicate(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().clone().requires_grad_(value.requires_grad)
+        return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
     if isinstance(value, np.ndarray):
         return np.array(value, order="K", subok=not isinstance(value, np.memmap))
     image = value.copy()
@@ -58,66 +65,97 @@ def duplicate(value: Any) -> Any:
     return image
 
 
-def snapshot(value: Any, most_bytes: int) -> Any:
-    """A copy to compare with later, or `None` for what is too large, or not yet decoded."""
-    if is_array(value):
-        return duplicate(value) if value.nbytes <= most_bytes else None
-    lazy = bool(getattr(value, "tile", None))
-    return None if lazy or 4 * value.width * value.height > most_bytes else duplicate(value)
+def bytes_of(array: Any) -> NDArray[np.uint8]:
+    """The whole block that `array` is a part of. `Tensor.numpy` would forbid resizing it."""
+    low, high = bounds(array)
+    interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
-def same(one: Any, other: Any) -> bool:
-    return _bytes(one) == _bytes(other)
+def address_of(array: Any) -> int:
+    return int(array.data_ptr() if isinstance(array, torch.Tensor) else array.ctypes.data)
 
 
-def _bytes(value: Any) -> bytes:
-    if isinstance(value, torch.Tensor):
-        # `numpy()` on the tensor itself would forbid resizing it.
-        flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
-        value = flat.flatten().view(torch.uint8).numpy()
-    return bytes(value.tobytes())
+def rebased(array: Any, low: int, block: NDArray[np.uint8]) -> Any:
+    """An array that lies in `block` as `array` lies in the block that begins at address `low`."""
+    offset = address_of(array) - low
+    if isinstance(array, np.ndarray):
+        return np.ndarray(array.shape, array.dtype, block.data, offset, array.strides)
+    storage, twin = torch.from_numpy(block).untyped_storage(), array.new_empty(0)
+    return twin.set_(storage, offset // array.element_size(), array.shape, array.stride())
 
 
-def restore(value: Any, old: Any) -> None:
-    if isinstance(value, torch.Tensor):
-        value.data = value.data.resize_(old.shape) if value.shape != old.shape else value.data
-        value.data.copy_(old.detach())
-    elif isinstance(value, np.ndarray):
-        value[...] = old
+def in_own_block(array: Any, blocks: dict[int, NDArray[np.uint8]]) -> Any:
+    """A copy. Views of one small block become views of one copy of it, which `blocks` keeps."""
+    low, high = bounds(array)
+    if not 0 < high - low <= SMALL_BYTES:
+        return duplicate(array)
+    if low in blocks and len(blocks[low]) == high - low:
+        return rebased(array, low, blocks[low])
+    whole = array.is_contiguous() if isinstance(array, torch.Tensor) else array.flags.carray
+    if whole and array.nbytes == high - low:
+        blocks[low] = bytes_of(twin := duplicate(array))
+        return twin
+    blocks[low] = bytes_of(array).copy()
+    return rebased(array, low, blocks[low])
+
+
+def is_same(one: Any, other: Any) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other) or _raw(one) == _raw(other)  # NaN is unequal to itself.
+    return bool(one.tobytes() == other.tobytes())
+
+
+def _raw(tensor: torch.Tensor) -> bytes:
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return flat.flatten().view(torch.uint8).numpy().tobytes()
+
+
+def overwrite(array: Any, values: Any) -> None:
+    if isinstance(array, torch.Tensor):
+        array.data = array.data if array.shape == values.shape else array.data.resize_(values.shape)
+        array.data.copy_(values.detach())
     else:
-        vars(value).update(vars(old))
+        array[...] = values
 
 
-def is_large(array: Any) -> bool:
-    return bool(array.nbytes >= _MAPPED_FROM)
+def signature(array: Any) -> tuple[int, int]:
+    """A tensor's count of writes, and a checksum of evenly spread pieces of the array's block."""
+    block = bytes_of(array)
+    if len(block) > _PIECES * _PIECE_BYTES:
+        step = len(block) // _PIECES
+        block = block[: step * _PIECES].reshape(_PIECES, step)[:, :_PIECE_BYTES]
+    return version_of(array), zlib.crc32(block.tobytes())
 
 
-def copier(array: Any) -> Callable[[], Any]:
-    """Makes a copy for each worker. Those of a large array share the pages that none changes."""
-    if type(array) in (np.ndarray, np.memmap, torch.Tensor):
-        with contextlib.suppress(OSError, RuntimeError, TypeError):  # such as bfloat16
-            return _Image(array)
-    return lambda: duplicate(array)
+def version_of(array: Any) -> int:
+    counts = isinstance(array, torch.Tensor) and not array.is_inference()
+    return int(array._version) if counts else 0
 
 
-class _Image:
-    """An array's contents in a file with no name, which each worker maps copy-on-write."""
+class PrivateBlocks:
+    """Makes the workers' copies of large blocks, which share the pages that none has changed."""
 
-    def __init__(self, array: Any) -> None:
-        self._tensor = isinstance(array, torch.Tensor)
-        array = array.numpy() if self._tensor else array
-        self._dtype, self._shape = array.dtype, array.shape
-        in_memory = getattr(os, "memfd_create", None)
-        with open(in_memory("aioloader"), "w+b") if in_memory else tempfile.TemporaryFile() as file:
-            array.tofile(file)
-            file.flush()
-            self._descriptor = os.dup(file.fileno())
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._files: dict[int, tuple[Any, int]] = {}
 
-    def __call__(self) -> Any:
-        mapped = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
-        array = np.frombuffer(mapped, self._dtype).reshape(self._shape)
-        return torch.from_numpy(array) if self._tensor else array
+    def copy(self, block: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if len(block) < _MAPPED_FROM:
+            return block.copy()
+        with self._lock:
+            if (low := address_of(block)) not in self._files:
+                self._files[low] = block, _written(block)
+                weakref.finalize(self, os.close, self._files[low][1]).atexit = False
+        return np.frombuffer(mmap.mmap(self._files[low][1], 0, access=mmap.ACCESS_COPY), np.uint8)
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if hasattr(self, "_descriptor"):
-            close(self._descriptor)
+
+def _written(block: NDArray[np.uint8]) -> int:
+    """Return the descriptor of a file that holds `block` and has no name."""
+    in_memory = getattr(os, "memfd_create", None)
+    with open(in_memory("aioloader"), "w+b") if in_memory else tempfile.TemporaryFile() as file:
+        file.write(block.data)
+        file.flush()
+        return os.dup(file.fileno())

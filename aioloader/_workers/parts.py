@@ -2,20 +2,27 @@
 
 import collections
 import contextlib
-import copy
 import functools
-from collections.abc import Callable
-from types import CellType, FunctionType, MemberDescriptorType, MethodType
+import struct
+from collections.abc import Callable, Container
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any, TypeVar, cast
 
 Parts = dict[Any, Any]
 
-MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
-SEQUENCES = (list, collections.deque)
-CALLABLES = (FunctionType, MethodType, functools.partial)
+ABSENT: Any = object()
+MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
+SEQUENCES = (list, collections.deque, tuple)
 
-_NO_INSTANCES = 1 << 7
 _HEAP_TYPE = 1 << 9
+_POINTER = struct.calcsize("P")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,118 +35,177 @@ def cached(function: Function) -> Function:
 @cached
 def is_plain(kind: type) -> bool:
     """Whether all of an instance's state is in attributes, and none in native code."""
-    return not kind.__flags__ & _NO_INSTANCES and all(
+    pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ <= object.__basicsize__ + _POINTER * pointers and all(
         base.__flags__ & _HEAP_TYPE and isinstance(vars(base).get("__new__"), staticmethod | None)
         for base in kind.__mro__[:-1]
     )
 
 
-def has_only_a_dict(kind: type) -> bool:
-    """Whether `vars` gives all the attributes of an instance."""
-    return bool(kind.__dictoffset__) and not _slots(kind)
-
-
 def parts_of(value: Any) -> Parts:
+    """An object's attributes, or what a function, method or partial is bound to."""
     kind = type(value)
-    if kind in MAPPINGS:
-        return dict(value)
-    if kind in SEQUENCES or issubclass(kind, tuple):
-        return dict(enumerate(value))
-    if kind is MethodType:
+    if kind is MethodType or kind is BuiltinMethodType:
         return {"__self__": value.__self__}
     if kind is functools.partial:
         return {"": value.func, **dict(enumerate(value.args)), **value.keywords}
     found: Parts = {}
     if kind is FunctionType:
-        for name, cell in _cells(value).items():
-            with contextlib.suppress(ValueError):  # not assigned yet
+        for name, cell in cells_of(value).items():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
                 found[name] = cell.cell_contents
         return found
     for name, slot in _slots(kind).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
-    with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
+    if kind.__dictoffset__ and (attributes := attributes_of(value)) is not value:
+        found.update(attributes)
     return found
 
 
 def contents(value: Any) -> Parts:
-    """Like `parts_of`, also for subclasses of the containers, whose own methods are not called."""
-    if isinstance(value, dict):
-        ordered = isinstance(value, collections.OrderedDict)
-        return dict((collections.OrderedDict if ordered else dict).items(value))
-    for base in (tuple, *SEQUENCES):
-        if isinstance(value, base):
-            return dict(enumerate(list(base.__iter__(value))))  # type: ignore[arg-type]
-    return {} if isinstance(value, set | bytearray) else parts_of(value)
-
-
-def same(one: Parts, other: Parts) -> bool:
-    return one.keys() == other.keys() and all(part is other[key] for key, part in one.items())
-
-
-def assign(value: Any, key: Any, part: Any) -> bool:
-    """Set one part of `value` in place. Return False if it cannot be changed."""
+    """A container's items, without calling a subclass's methods. Otherwise `parts_of`."""
     kind = type(value)
-    if isinstance(value, (dict, *SEQUENCES)):
-        value[key] = part
-    elif kind is FunctionType:
-        _cells(value)[key].cell_contents = part
+    if issubclass(kind, dict):
+        return value.copy() if kind is dict else dict(base_of(kind).items(value))
+    if issubclass(kind, SEQUENCES):
+        return dict(enumerate(list(base_of(kind).__iter__(value))))
+    return {} if issubclass(kind, set | bytearray) else parts_of(value)
+
+
+@cached
+def base_of(kind: type) -> Any:
+    """The built-in container that `kind` derives from."""
+    return next(base for base in (*MAPPINGS, *SEQUENCES, set, bytearray) if issubclass(kind, base))
+
+
+def get(holder: Any, key: Any) -> Any:
+    """One part of a container, cell, class or object, or `ABSENT`."""
+    kind = type(holder)
+    try:
+        if issubclass(kind, dict):
+            return dict.get(holder, key, ABSENT)
+        if issubclass(kind, SEQUENCES):
+            return base_of(kind).__getitem__(holder, key)
+        if kind is CellType:
+            return holder.cell_contents
+    except (IndexError, ValueError):
+        return ABSENT
+    return (vars(holder) if issubclass(kind, type) else parts_of(holder)).get(key, ABSENT)
+
+
+def assign(holder: Any, key: Any, part: Any) -> bool:
+    """Set one part in place, or with `ABSENT` remove it. Return whether that can be done."""
+    kind = type(holder)
+    if issubclass(kind, dict) and part is ABSENT:
+        base_of(kind).pop(holder, key, None)
+    elif issubclass(kind, dict | list | collections.deque):
+        base_of(kind).__setitem__(holder, key, part)
+    elif kind is FunctionType or kind is CellType:
+        (holder if kind is CellType else cells_of(holder)[key]).cell_contents = part
     elif kind is functools.partial:
-        changed = assemble(value, {**parts_of(value), key: part})
-        value.__setstate__((changed.func, changed.args, changed.keywords, vars(value)))
-    elif kind in CALLABLES or issubclass(kind, tuple):
+        changed = assemble(holder, {**parts_of(holder), key: part})
+        holder.__setstate__((changed.func, changed.args, changed.keywords, vars(holder)))
+    elif is_frozen(holder):
         return False
+    elif issubclass(kind, type) and part is not ABSENT:
+        type.__setattr__(holder, key, part)
     elif issubclass(kind, type):
-        type.__setattr__(value, key, part)
-    elif key in _slots(kind):
-        _slots(kind)[key].__set__(value, part)
+        with contextlib.suppress(AttributeError):
+            type.__delattr__(holder, key)
     else:
-        object.__getattribute__(value, "__dict__")[key] = part
+        set_attribute(holder, key, part)
     return True
 
 
-def blank(value: Any, parts: Parts, own: list[Any]) -> Any:
-    """Make a twin of a mutable `value` that has `parts`. Those in `own` can then be assigned."""
+def set_attribute(value: Any, name: str, part: Any) -> None:
+    if (slot := _slots(type(value)).get(name)) is None:
+        assign(attributes_of(value), name, part)
+    elif part is ABSENT:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(value)
+    else:
+        slot.__set__(value, part)
+
+
+def set_attributes(value: Any, fields: Parts) -> None:
+    if _slots(type(value)):
+        for name, part in fields.items():
+            set_attribute(value, name, part)
+    elif fields:
+        attributes_of(value).update(fields)
+
+
+def blank(value: Any) -> Any:
+    """An object or container of the same class, with nothing in it."""
     kind = type(value)
-    if kind is FunctionType:
-        cells = tuple(CellType() if n in own else cell for n, cell in _cells(value).items())
-        twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-        twin.__kwdefaults__ = value.__kwdefaults__
-        twin.__name__, twin.__qualname__ = value.__name__, value.__qualname__
-        vars(twin).update(vars(value))
-        return twin
-    if kind in MAPPINGS or kind in SEQUENCES:
-        container = copy.copy(value)
-        container.clear()
-        if kind in MAPPINGS:
-            container.update(parts)
-        else:
-            container.extend(parts.values())
-        return container
-    instance = object.__new__(kind) if is_plain(kind) else kind()
-    for key, part in parts.items():
-        assign(instance, key, part)
-    return instance
+    if not issubclass(kind, (dict, list, collections.deque, set, bytearray)):
+        return (object if is_plain(kind) else SimpleNamespace).__new__(kind)
+    twin = (base := base_of(kind)).__new__(kind)
+    if base is collections.deque:
+        base.__init__(twin, (), value.maxlen)
+    elif base is collections.defaultdict:
+        base.__init__(twin, value.default_factory)
+    if kind.__dictoffset__ and attributes_of(value) is value:  # Its items are its attributes.
+        object.__setattr__(twin, "__dict__", twin)
+    return twin
+
+
+def refill(container: Any, items: Any) -> None:
+    """Put `items`, which for a mapping are pairs, in place of what `container` holds."""
+    base = base_of(type(container))
+    base.clear(container)
+    if base is collections.OrderedDict:
+        for key, part in items:
+            base.__setitem__(container, key, part)
+    else:
+        (base.update if issubclass(base, dict | set) else base.extend)(container, items)
+
+
+def items_of(container: Any) -> Any:
+    """What `refill` takes to make an equal container."""
+    base = base_of(type(container))
+    if base is bytearray:
+        return bytes(container)
+    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+
+def with_cells(function: FunctionType, own: Container[str]) -> FunctionType:
+    """A twin of `function` whose variables named in `own` have new, empty cells."""
+    cells = tuple(CellType() if n in own else cell for n, cell in cells_of(function).items())
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__name__, twin.__qualname__ = function.__name__, function.__qualname__
+    vars(twin).update(vars(function))
+    return twin
 
 
 def is_frozen(value: Any) -> bool:
-    return type(value) in (MethodType, functools.partial) or issubclass(type(value), tuple)
+    return issubclass(type(value), (MethodType, BuiltinMethodType, functools.partial, tuple))
 
 
 def assemble(value: Any, parts: Parts) -> Any:
     """Make a twin of a frozen `value` from `parts`."""
-    if type(value) is MethodType:
+    kind = type(value)
+    if kind is MethodType:
         return MethodType(value.__func__, parts["__self__"])
-    if type(value) is functools.partial:
+    if kind is BuiltinMethodType:
+        return getattr(parts["__self__"], value.__name__)
+    if kind is functools.partial:
         args = [parts[number] for number in range(len(value.args))]
         named = {key: part for key, part in parts.items() if isinstance(key, str) and key}
         return functools.partial(parts[""], *args, **named)
-    return tuple.__new__(type(value), parts.values())
+    if hasattr(kind, "n_sequence_fields"):  # A native named tuple, such as those of `torch.max`.
+        return kind(parts.values())
+    return tuple.__new__(kind, parts.values())
 
 
-def _cells(function: FunctionType) -> dict[str, CellType]:
+def cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def attributes_of(value: Any) -> Any:
+    return object.__getattribute__(value, "__dict__")
 
 
 @cached

@@ -1,14 +1,13 @@
-"""Installs the patches, once a process, and applies them to what a survey found."""
+"""Installs the patches that workers rely on, once a process."""
 
-import itertools
 import os
 import threading
+from collections.abc import Iterable
 from types import FunctionType
-from typing import Any
 
-from aioloader._compat import compiler, libraries, main_thread, patching, worker_info
-from aioloader._rng import contexts as rng_context
+from aioloader._compat import compiler, environment, libraries, main_thread, patching, worker_info
 from aioloader._rng import (
+    contexts,
     generators,
     global_draws,
     kept_generators,
@@ -16,24 +15,15 @@ from aioloader._rng import (
     single_draws,
     stream_draws,
     torch_draws,
+    torchvision_draws,
 )
-from aioloader._rng import torchvision_draws as vision
-from aioloader._util import seeds as _seeds
-from aioloader._util.errors import warn
-from aioloader._workers import parts
-from aioloader._workers.observation import tracing
-from aioloader._workers.survey import Place, Survey, generator_in
+from aioloader._util import seeds
+from aioloader._workers import calls, child_threads, routing
+from aioloader._workers.kinds import WELL_KNOWN, package_of
 
-_ROUTING = (
-    generators,
-    global_draws,
-    kept_generators,
-    rng_context,
-    seed_sequences,
-    single_draws,
-    stream_draws,
-    torch_draws,
-    vision,
+_NEVER_COMPILED = (
+    *(calls, contexts, generators, global_draws, kept_generators, seed_sequences, seeds),
+    *(single_draws, stream_draws, torch_draws, torchvision_draws, worker_info),
 )
 
 _lock = threading.RLock()
@@ -44,9 +34,9 @@ def install(route_draws: bool) -> None:
     with _lock:
         if "workers" not in _installed:
             _installed.add("workers")
-            worker_info.install()
-            main_thread.install()
-            for module in (*_ROUTING, _seeds, tracing, worker_info):
+            for patch in (worker_info, main_thread, environment, child_threads):
+                patch.install()
+            for module in _NEVER_COMPILED:
                 compiler.exempt_module(module)
             if hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=_after_fork)
@@ -58,66 +48,12 @@ def install(route_draws: bool) -> None:
             patching.rebind(["__main__"])
 
 
-def adapt_libraries(survey: Survey) -> None:
-    methods = (m for kind in survey.classes for m in vars(kind).values())
-    names = {name for m in methods if isinstance(m, FunctionType) for name in m.__code__.co_names}
+def adapt_libraries(classes: Iterable[type]) -> None:
+    """Adapt the libraries that are loaded, or that methods of these classes will import."""
+    own = (kind for kind in classes if package_of(kind) not in WELL_KNOWN)
+    methods = (m for kind in own for m in vars(kind).values() if type(m) is FunctionType)
     with _lock:
-        libraries.adapt(names)
-
-
-def route_kept(name: str, root: Any, thorough: bool = False) -> Survey | None:
-    """Route the generator objects and early-bound random functions that `root` holds.
-
-    Return the survey of `root` if there were none, so that it still holds.
-    """
-    with _lock:
-        survey = Survey(thorough=thorough, route=route_kept)
-        survey.add(name, root)
-        patching.rebind(survey.modules)
-        if torch_draws.is_installed():
-            vision.adapt(survey.modules)
-        for place in survey.early_bound:
-            _swap(place, patching.replacement_for(place.value))
-        stand_ins: dict[int, Any] = {}
-        salts: dict[tuple[str, str], str] = {}
-        for place in survey.generators:
-            generator = generator_in(place.value)
-            if generator is generators.GLOBALS["torch"]:
-                continue  # the kernels know it
-            if id(generator) not in stand_ins:
-                # Generators that were seeded alike, say for an image and its mask, stay alike.
-                alike = place.owner, repr(generators.dump(generator))
-                if alike not in salts:
-                    numbered = (f"{name}/{place.owner}/{n}" for n in itertools.count())
-                    salts[alike] = next(salt for salt in numbered if salt not in survey.salts)
-                    survey.salts.add(salts[alike])
-                stand_ins[id(generator)] = kept_generators.stand_in(generator, salts[alike])
-            routed = stand_ins[id(generator)]
-            bound = generator is not place.value
-            _swap(place, getattr(routed, place.value.__name__) if bound else routed)
-        return None if stand_ins or survey.early_bound else survey
-
-
-def _swap(place: Place, value: Any) -> None:
-    if parts.assign(place.holder, place.key, value):
-        return
-    outer = place.outer
-    if outer is not None and isinstance(place.holder, tuple):
-        # An earlier swap may have replaced this tuple already.
-        holder = _current(outer)
-        _swap(outer, parts.assemble(holder, {**parts.parts_of(holder), place.key: value}))
-    else:
-        warn(
-            f"the random generator at {place.path} cannot be routed to the sample, so its draws "
-            "are not reproducible. Keep it in an attribute, or draw from aioloader.rng()"
-        )
-
-
-def _current(place: Place) -> Any:
-    holder = place.holder
-    if place.outer is not None and isinstance(holder, tuple):
-        holder = _current(place.outer)
-    return parts.parts_of(holder)[place.key]
+        libraries.adapt({name for method in methods for name in method.__code__.co_names})
 
 
 def _after_fork() -> None:
@@ -125,5 +61,6 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     patching.after_fork()
-    rng_context.RNG_CONTEXT.set(None)
+    routing.after_fork()
+    contexts.RNG_CONTEXT.set(None)
     worker_info.IDENTITY.set(None)

@@ -1,14 +1,15 @@
 """A light copy of a dataset, in which every transform that can be reached is a fast one."""
 
+import functools
 from collections import defaultdict
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from aioloader._workers import parts
-from aioloader._workers.roles import Role, role_of
+from aioloader._workers import data, parts
+from aioloader._workers.kinds import Kind, acts, kind_of
 from aioloader.vision import _datasets, _transform
 
 _FEW = 32
@@ -49,19 +50,23 @@ def _holders(dataset: Any) -> dict[int, parts.Parts]:
 def _followed(holder: Any) -> parts.Parts:
     """A closure's other variables belong to the code around it, which may set them again."""
     wanted = is_dataset if type(holder) is FunctionType else _may_lead_to_transform
-    return {key: part for key, part in parts.parts_of(holder).items() if wanted(part)}
+    return {key: part for key, part in parts.contents(holder).items() if wanted(part)}
 
 
 def _may_lead_to_transform(value: Any) -> bool:
     kind = type(value)
-    if _transform.is_transform(value) or issubclass(kind, Dataset) or kind in parts.CALLABLES:
+    if _transform.is_transform(value) or issubclass(kind, Dataset) or _is_function(kind):
         return True
     if kind in parts.MAPPINGS or kind in (list, tuple):  # bulk data is judged by its first item
         first = next(iter(value.values() if kind in parts.MAPPINGS else value), None)
         return len(value) <= _FEW or _transform.is_transform(first) or isinstance(first, Dataset)
     if issubclass(kind, torch.nn.Module) or hasattr(kind, "__del__"):
         return False  # a module's copy would miss `eval()` and `to()`
-    return role_of(kind, "") in (Role.DATASET, Role.TRANSFORM)
+    return kind_of(kind) is Kind.OBJECT and acts(kind)
+
+
+def _is_function(kind: type) -> bool:
+    return kind in (FunctionType, MethodType, BuiltinMethodType, functools.partial)
 
 
 class _Copy:
@@ -78,7 +83,7 @@ class _Copy:
             return self._twins.setdefault(id(value), _transform.accelerate(value, in_use=True))
         if id(value) not in self._holders:
             return value
-        fields, followed = parts.parts_of(value), self._holders[id(value)]
+        fields, followed = parts.contents(value), self._holders[id(value)]
         if parts.is_frozen(value):
             fields |= {key: self.of(part) for key, part in followed.items()}
             return self._twins.setdefault(id(value), parts.assemble(value, fields))
@@ -94,8 +99,11 @@ class _Copy:
 
 def _twin(value: Any, fields: parts.Parts, own: list[Any]) -> Any:
     kind = type(value)
+    if kind is FunctionType:
+        return parts.with_cells(value, own)
     if not is_dataset(value):
-        return parts.blank(value, fields, own)
+        data.fill(twin := parts.blank(value), value, lambda part: part)
+        return twin
     if hasattr(kind, "__del__") or not parts.is_plain(kind):
         raise TypeError(
             f"a {kind.__name__} cannot be copied safely, since it has a __del__ or native state; "

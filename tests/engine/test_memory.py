@@ -7,6 +7,7 @@ import gc
 import io
 import itertools
 import sysconfig
+import threading
 import types
 import weakref
 
@@ -43,12 +44,14 @@ class Images:
 
     def __init__(self):
         self._alive, self._count, self.most = weakref.WeakValueDictionary(), itertools.count(), 0
+        self._lock = threading.Lock()
 
     def make(self):
         self._alive[next(self._count)] = image = np.empty(MIB, np.uint8)
         if len(self._alive) > max(self.most, 32) and sysconfig.get_config_var("Py_GIL_DISABLED"):
             gc.collect()  # what another thread dropped is freed only when its maker next runs
-        self.most = max(self.most, len(self._alive))
+        with self._lock:
+            self.most = max(self.most, len(self._alive))
         return image
 
 
@@ -58,7 +61,7 @@ def settle(batches):
 
     def idle():
         with scheduler.lock:
-            startable = any(scheduler._may_start(queue) for queue in scheduler.queues)
+            startable = any(scheduler._startable(queue) for queue in scheduler.queues)
             return not (scheduler.running or startable)
 
     wait_until(idle)

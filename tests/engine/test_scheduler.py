@@ -3,10 +3,11 @@
 import pytest
 
 from aioloader import AioLoader
+from aioloader._engine.admission import RunsOn
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.protocols import Step, Worker
-from aioloader._engine.queue import StageQueue, Venue
+from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Block, Outcome, Route
 from aioloader._options import Options
@@ -33,8 +34,8 @@ class Rig:
 
     def __init__(self, limit=10**6, pacer=None, in_order=True, **options):
         self.now, self.woken, self.rung = 0.0, [], 0
-        self.fetches = StageQueue(Venue.THREADS, 2, Learnt(None), pacer=pacer)
-        self.queues = [StageQueue(Venue.THREADS, 2, Learnt(None)), self.fetches]
+        self.fetches = StageQueue(RunsOn.THREADS, 2, Learnt(None), pacer=pacer)
+        self.queues = [StageQueue(RunsOn.THREADS, 2, Learnt(None)), self.fetches]
         fetch, stage = Step(("fetch",), self.fetches), Step(("stage",), self.queues[0])
         fetch.retries = options.get("retries", 0)
         self.route = Route(0, (fetch, stage), Collate(("collate",), stage.queue), repeatable=True)
@@ -94,6 +95,18 @@ def test_the_worker_that_finishes_a_block_collates_it():
     rig = Rig()
     rig.add([0], [1])
     assert told(rig.finish(rig.finish(rig.start()))) == ("collate", [0])
+
+
+def test_a_job_that_makes_its_batch_has_the_samples_in_their_order():
+    rig = Rig()
+    rig.queues[0].chunk = 2
+    rig.add([0, 1])
+    first, second = rig.start(), rig.start()
+    assert rig.finish(second) is None
+    job = rig.finish(first)
+    assert (told(job), job.collates) == (("stage", [0, 1]), True)
+    assert rig.scheduler.exchange(job.worker, job, Outcome([0, 1], batch=Outcome("batch"))) is None
+    assert rig.batches() == ["batch"]
 
 
 @pytest.mark.parametrize(("in_order", "early"), [(True, []), (False, [[1]])])

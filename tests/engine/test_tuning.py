@@ -7,7 +7,7 @@ import pytest
 
 from aioloader._tuning import gil, policies
 from aioloader._tuning.gil import GilWatch
-from aioloader._tuning.limit import ConcurrencyLimit, Observation
+from aioloader._tuning.limit import ConcurrencyLimit, Measurement
 
 
 class World:
@@ -28,7 +28,7 @@ class World:
             latency = width.limit / rate * self.noise.uniform(0.93, 1.07)
             length = max(0.03, 1.5 * latency)
             retried = max(0.0, 1 - self.refuses / width.limit)
-            width.observe(Observation(length, latency, self.cpu, rate * self.cpu, pressed, retried))
+            width.observe(Measurement(length, latency, self.cpu, rate * self.cpu, pressed, retried))
             seconds -= length
         return self.rate(width.limit) / self.rate(width.most)
 
@@ -45,7 +45,7 @@ class NativeClient(World):
             latency = width.limit / rate * self.noise.uniform(0.97, 1.03)
             load = (rate * self.cpu + 2 - self.cores) / 2
             on_loop = self.cpu / 6
-            width.observe(Observation(0.1, latency, on_loop, rate * on_loop, True, load=load))
+            width.observe(Measurement(0.1, latency, on_loop, rate * on_loop, True, load=load))
             yield width.limit
 
 
@@ -104,7 +104,7 @@ def test_a_native_client_gets_what_fills_the_cores_and_keeps_it():
 def test_one_lucky_window_does_not_widen_a_lane_that_fills_the_cores():
     width = ConcurrencyLimit(128, 1024, 32, None)
     *_, settled = NativeClient(0.03).widths(width, 20)
-    width.observe(Observation(0.1, 0.03, 3e-5, 0.2, True, load=0.6))
+    width.observe(Measurement(0.1, 0.03, 3e-5, 0.2, True, load=0.6))
     assert width.limit == settled
 
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from aioloader._tuning import host
-from aioloader._tuning.limit import ConcurrencyLimit, Observation
+from aioloader._tuning.limit import ConcurrencyLimit, Measurement
 from aioloader._tuning.width import Bounds, Stretch, WidthSearch
 
 BATCH = 32
@@ -114,7 +114,7 @@ def test_a_store_that_throttles_is_kept_full_and_not_flooded(cores, gil, slots):
 
     for _ in range(100):
         latency = limit.limit / rate(limit.limit)
-        limit.observe(Observation(1.5 * latency, latency, cpu, rate(limit.limit) * cpu, True))
+        limit.observe(Measurement(1.5 * latency, latency, cpu, rate(limit.limit) * cpu, True))
     assert rate(limit.limit) > 0.95 * rate(256)
     assert limit.limit <= max(3 * slots, limit.opening)
 
@@ -125,7 +125,7 @@ def test_it_backs_off_from_a_store_that_refuses(cores, gil):
     limit, seen = ConcurrencyLimit(min(cores, 4), 256, 32, cores, gil), []
     for _ in range(200):
         refused = max(0.0, 1 - 10 / limit.limit)
-        limit.observe(Observation(0.05, 0.03, 3e-4, 0.01 * limit.limit, True, refused))
+        limit.observe(Measurement(0.05, 0.03, 3e-4, 0.01 * limit.limit, True, refused))
         seen.append(limit.limit)
     assert 6 <= min(seen[50:]) <= max(seen[50:]) <= 14
 

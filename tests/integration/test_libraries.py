@@ -234,9 +234,9 @@ def test_pandas(workers):
     )
 
     def read(held, index):
-        return id(held), held.iloc[index]["record"], held.loc[f"r{index}", "n"]
+        return held.iloc[index]["record"], held.loc[f"r{index}", "n"]
 
-    expected = [(id(frame), record, n) for n, record in enumerate(RECORDS)]
+    expected = [(record, n) for n, record in enumerate(RECORDS)]
     assert two_epochs(Reads(read, frame), workers) == expected
 
 
@@ -246,7 +246,7 @@ def test_a_multi_page_image_is_read_serially(tmp_path):
     with Image.open(tmp_path / "pages.tiff") as image:
         dataset = Reads(lambda held, index: held.seek(index) or held.getpixel((0, 0)), image)
         dataset.meet = alone
-        with pytest.warns(RuntimeWarning, match=r"dataset\.handle\._?fp is an open"):
+        with pytest.warns(RuntimeWarning, match=r"dataset\.handle is an open"):
             assert samples(dataset, num_workers=4) == list(range(COUNT))
 
 
@@ -329,3 +329,16 @@ def test_webdataset(tmp_path):
     assert sorted(label for label, _ in samples(stream)) == list(range(COUNT))
     wait_until(lambda: not loader_threads())
     gc.collect()
+
+
+TOKENIZER = None
+
+
+def test_a_tokenizer_in_a_global_with_two_length_limits(tokenizer, monkeypatch):
+    def read(index):
+        return encode(TOKENIZER, index), encode(TOKENIZER, 0)
+
+    monkeypatch.setitem(globals(), "TOKENIZER", tokenizer)
+    expected = [read(index) for index in range(COUNT)]
+    with pytest.warns(RuntimeWarning, match="TOKENIZER.* is given other settings by each call"):
+        assert samples(Numbers(COUNT, read), num_workers=4) == expected

@@ -167,8 +167,8 @@ CASES = {
 
 @forks
 @pytest.mark.parametrize("make", CASES, ids=lambda make: make.__name__)
-def test_it_gives_what_a_worker_process_gives(make, tmp_path, caplog):
-    assert_as_in_a_process(lambda: make(tmp_path), CASES[make], caplog)
+def test_it_gives_what_a_worker_process_gives(make, tmp_path):
+    assert_as_in_a_process(lambda: make(tmp_path), CASES[make])
 
 
 FAKE = faker.Faker()

@@ -313,7 +313,7 @@ def rows_changed_under_one_name_and_read_under_another(_):
 ROWS = None
 
 
-@pattern(r"ROWS is changed in place \(.*patterns.py:\d+\).*serially")
+@pattern(r"ROWS is changed in place.*serially")
 def global_array_changed_in_place(_):
     global ROWS
     ROWS = np.ones((COUNT, 2))
@@ -514,7 +514,7 @@ def class_attribute_read_through_self(_):
     return Data()
 
 
-@pattern(r"dataset.parser is changed by one method and then used by another")
+@pattern()
 def parser_fed_and_then_asked(_):
     def read(self, index):
         self.parser.set_seqs("a" * index, "a" * COUNT)
@@ -589,7 +589,7 @@ def handle_in_a_cached_method(folder):
 CONNECTION = None
 
 
-@pattern(r"CONNECTION is given an open handle \(.*patterns.py:\d+\)")
+@pattern(r"CONNECTION is given an open handle")
 def connection_in_a_global(folder):
     with contextlib.closing(sqlite3.connect(folder / "db")) as made, made:
         made.execute("create table if not exists t as select 1 as n")
@@ -628,7 +628,7 @@ def handle_in_a_cached_function(folder):
     return reading(lambda self, index: seek_and_read(opened(path), index))
 
 
-@pattern(r"dataset.deep\[0\]\['a'\].* is an open handle")
+@pattern(r"dataset.deep\[0\]\['a'\].* is an open BytesIO")
 def open_handle_beyond_any_walk(folder):
     file = io.BytesIO(numbers_file(folder).read_bytes())
     deep = [{"a": [[[[file]]]]}] + [None] * 1000
@@ -681,7 +681,7 @@ def captured_output(_):
     return reading(read)
 
 
-@pattern(r"sys.stdout = ")
+@pattern("sys.stdout is changed")
 def output_silenced_by_hand(_):
     def read(self, index):
         sys.stdout = io.StringIO()
@@ -728,7 +728,7 @@ def folder_changed(folder):
     return reading(read)
 
 
-@pattern(r"dataset.loop is an open handle")
+@pattern(r"dataset.loop is an open .*Loop")
 def loop_kept_on_the_dataset(_):
     def read(self, index):
         return self.loop.run_until_complete(asyncio.sleep(0.0002, index))

@@ -64,14 +64,14 @@ def test_a_race_that_auto_cannot_see():
 @pytest.mark.parametrize(
     ("name", "isolation", "seen"),
     [
-        ("handle_deep_in_a_long_list", "auto", r"dataset\.shards\[0\].*so each worker has its own"),
+        ("handle_deep_in_a_long_list", "auto", "large data in dataset is changed, and each"),
         (
             "handle_in_a_cached_function",
             "auto",
             r"opened is given an open handle.*calls are serial",
         ),
-        ("row_scaled_in_place", "auto", r"dataset\.rows is changed in place \(.*patterns.py:\d+\)"),
-        ("handle_in_a_table", "shared", r"dataset\.files is given an open handle \(.*\)$"),
+        ("row_scaled_in_place", "auto", r"dataset\.rows is changed, and each worker has its own"),
+        ("handle_in_a_table", "shared", r"dataset\.files.* is changed$"),
     ],
 )
 def test_what_the_reads_were_seen_to_do_is_reported(name, isolation, seen, tmp_path):

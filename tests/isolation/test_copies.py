@@ -200,29 +200,28 @@ class Client:
         self.lock = threading.Lock()
 
 
-class SampleCache:
-    def __init__(self):
-        self.hits = 0
-
-
 SHARED = {
-    "paths": lambda: [f"{n}.jpg" for n in range(1000)],
-    "records": lambda: [{"path": "a", "label": n} for n in range(1000)],
-    "few labels": lambda: [1, 2, 3],
-    "array": lambda: np.zeros(10),
-    "tensor": lambda: torch.zeros(10),
-    "empty dict": dict,
     "object with a lock": Client,
-    "cache object": SampleCache,
     "lock": threading.Lock,
+    "read-only array": lambda: np.frombuffer(b"data", np.uint8),
+    "tensor in shared memory": lambda: torch.zeros(10).share_memory_(),
 }
 
 
 @pytest.mark.parametrize("make", SHARED.values(), ids=SHARED)
-def test_bulk_data_caches_and_clients_stay_shared(make):
+def test_what_was_made_to_be_shared_stays_shared(make):
     held = make()
     dataset = Reaches(held, lambda held: [id(held)] * 8)
     assert samples(dataset, num_workers=4) == [id(held)] * 8
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+def test_a_large_array_that_is_only_read_is_not_copied(make):
+    def address(array):
+        return [array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()] * 8
+
+    held = make(1 << 20)
+    assert samples(Reaches(held, address), num_workers=4) == address(held)
 
 
 def test_a_cache_filled_by_workers_serves_the_next_epoch():

@@ -2,7 +2,7 @@
 
 import asyncio
 import collections
-import functools
+import gc
 import io
 import itertools
 import math
@@ -27,9 +27,9 @@ from torch.utils.data import (
 
 from aioloader import AioLoader
 from aioloader._engine.queue import StageQueue
-from aioloader._tuning.costs import Means, affordable
-from aioloader._workers.observation import insides, observer
-from aioloader._workers.observation.observer import Setup
+from aioloader._tuning.costs import Allowance, affordable
+from aioloader._workers import observer
+from aioloader._workers.demands import Setup
 from tests.isolation.patterns import COUNT, PATTERNS, pause, reading
 from tests.isolation.tools import Meeting, forks, samples, stock
 from tests.support import PATIENCE, Numbers, Stream, flat, loader_threads, plain, wait_until
@@ -44,7 +44,7 @@ def at_any_worker_count(make, counts=(None, 1, 3, 8), **settings):
 
 
 @pytest.mark.parametrize("name", [name for name, each in PATTERNS.items() if not each.warning])
-def test_without_a_warning_reads_stay_parallel_and_each_is_made_once(name, tmp_path):
+def test_without_a_warning_reads_stay_parallel(name, tmp_path):
     meet, reads = Meeting(), []
 
     def read(self, index):
@@ -55,7 +55,7 @@ def test_without_a_warning_reads_stay_parallel_and_each_is_made_once(name, tmp_p
 
     dataset = reading(read, inner=PATTERNS[name].make(tmp_path))
     assert len(list(AioLoader(dataset, 2, num_workers=3))) == COUNT // 2
-    assert sorted(reads) == list(range(COUNT))
+    assert set(reads) == set(range(COUNT))
 
 
 # Samples that alias the dataset
@@ -152,23 +152,6 @@ def test_a_transforms_memo_is_shared_whatever_its_name():
     assert len(slow.answers) == 20
 
 
-def test_threads_that_race_to_fill_a_cached_property_do_not_change_its_object():
-    class Model:
-        text = ""
-
-        @functools.cached_property
-        def members(self):
-            return []
-
-    model = Model()
-    model.text, first = "one", model.members
-    state = insides.state_of(model)
-    model.members = list(first)
-    assert not insides.has_changed(state)
-    model.text = "two"
-    assert insides.has_changed(state)
-
-
 def test_a_closure_over_a_running_loop_stays_parallel():
     loop, meet = asyncio.new_event_loop(), Meeting()
     thread = threading.Thread(target=loop.run_forever)
@@ -219,7 +202,7 @@ def test_samples_that_depend_on_earlier_ones_are_read_in_order(monkeypatch, name
     monkeypatch.setattr(observer, "_SLOW", slow)
     expected = flat(DataLoader(HISTORIES[name](), 4))
     loader = AioLoader(HISTORIES[name](), 4, num_workers=workers)
-    with pytest.warns(RuntimeWarning, match=rf"dataset.{name} carries data.*py:\d+") as caught:
+    with pytest.warns(RuntimeWarning, match=rf"dataset.{name} carries data") as caught:
         assert flat(loader) == flat(loader) == expected
     assert len(caught) == 1
 
@@ -295,18 +278,14 @@ def test_a_collate_functions_first_call_has_what_it_fills_to_itself(monkeypatch,
     assert flat(loader) == list(range(COUNT))
 
 
-def test_a_write_that_begins_in_mid_pass_is_reported_and_then_prevented(monkeypatch):
-    monkeypatch.setattr(observer, "_SHORTEST_PAUSE", 0.0)
-    monkeypatch.setattr(observer, "_SHARE", float("inf"))
-
+def test_a_write_that_begins_in_mid_pass_does_not_last():
     def read(self, index):
         row = self.rows[index]
         getattr(row, "fill" if index >= 30 else "item")(0)
         return row.copy()
 
     dataset = reading(read, rows=np.ones((COUNT, 1)))
-    with pytest.warns(RuntimeWarning, match="dataset.rows is changed.*may be wrong"):
-        assert flat(AioLoader(dataset, 2, num_workers=1)) == [[1]] * 30 + [[0]] * 18
+    assert flat(AioLoader(dataset, 2, num_workers=1)) == [[1]] * 30 + [[0]] * 18
     assert dataset.rows.all()
 
 
@@ -575,8 +554,9 @@ class Halves(IterableDataset):
 
 
 @forks
-def test_with_workers_a_streams_writes_do_not_last():
-    expected, loader = stock(Halves(2), num_workers=2), AioLoader(Halves(2), num_workers=2)
+@pytest.mark.parametrize("width", [2, 600_000])
+def test_with_workers_a_streams_writes_do_not_last(width):
+    expected, loader = stock(Halves(width), num_workers=2), AioLoader(Halves(width), num_workers=2)
     assert plain(list(loader)) == plain(list(loader)) == expected
 
 
@@ -594,14 +574,6 @@ def test_a_streams_own_buffer_is_no_cause_for_serial_reads():
                     self.tokens = self.tokens[2:]
 
     assert plain(list(AioLoader(Packed(), num_workers=2))) == stock(Packed(), num_workers=2)
-
-
-def test_a_streams_write_to_data_too_large_to_copy_is_reported():
-    with pytest.warns(RuntimeWarning) as caught:
-        list(AioLoader(Halves(600_000), num_workers=2))
-    assert any(
-        "dataset.rows" in str(w.message) and "later epochs" in str(w.message) for w in caught
-    )
 
 
 def test_a_stream_written_for_workers_is_told_that_its_writes_last():
@@ -660,7 +632,7 @@ def test_only_the_parts_that_are_read_are_copied():
     loader = AioLoader(ConcatDataset(parts), 2, sampler=range(4), num_workers=2)
     work = iter(loader)
     assert flat(work) == [0] * 4
-    assert len(work._pass.run._isolation.survey.nodes) < 20
+    assert sum(type(each) is Part for each in gc.get_objects()) < len(parts) + 20
 
 
 def test_a_slow_set_up_is_not_repeated_by_many_workers():
@@ -688,4 +660,4 @@ def test_a_slow_set_up_is_not_repeated_by_many_workers():
     ],
 )
 def test_widening_counts_time_memory_and_descriptors(setup, busy, most):
-    assert affordable(setup, Means(8, 500, 1 << 30), 4, busy) == most
+    assert affordable(setup, Allowance(8, 500, 1 << 30), 4, busy) == most

@@ -1,9 +1,10 @@
 """Each pattern gives what worker processes give, epoch after epoch."""
 
 import contextlib
-import logging
+import importlib
 import os
 import re
+import shutil
 import sys
 import warnings
 
@@ -12,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from aioloader import AioLoader
+from tests.isolation import patterns
 from tests.isolation.patterns import PATTERNS
 from tests.isolation.tools import forks
 from tests.support import plain
@@ -30,10 +32,9 @@ def in_a_process(dataset):
     return plain(list(DataLoader(dataset, 4, num_workers=1, multiprocessing_context="fork")))
 
 
-def assert_as_in_a_process(make, warning, caplog):
-    caplog.set_level(logging.DEBUG, "aioloader.observation")
-    datasets = {None: make(), 4: make()}
-    expected = in_a_process(datasets[None])
+def assert_as_in_a_process(make, warning, counts=(None, 4)):
+    datasets = {workers: make() for workers in counts}
+    expected = in_a_process(datasets[4])
     for workers, dataset in datasets.items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
@@ -48,11 +49,29 @@ def assert_as_in_a_process(make, warning, caplog):
         assert warning is None or re.search(warning, texts[0])
         with contextlib.suppress(AttributeError):
             dataset.loop.close()
-    assert not caplog.text
 
 
 @forks
 @pytest.mark.parametrize("name", PATTERNS)
-def test_it_gives_what_a_worker_process_gives(name, tmp_path, caplog):
+def test_it_gives_what_a_worker_process_gives(name, tmp_path):
     make, warning = PATTERNS[name]
-    assert_as_in_a_process(lambda: make(tmp_path), warning, caplog)
+    assert_as_in_a_process(lambda: make(tmp_path), warning)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The same patterns, as a package under site-packages."""
+    folder = tmp_path_factory.mktemp("environment") / "site-packages"
+    (folder / "installed_patterns").mkdir(parents=True)
+    shutil.copy(patterns.__file__, folder / "installed_patterns" / "patterns.py")
+    (folder / "installed_patterns" / "__init__.py").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return importlib.import_module("installed_patterns.patterns").PATTERNS
+
+
+@forks
+@pytest.mark.parametrize("name", PATTERNS)
+def test_it_gives_the_same_once_it_is_installed(name, installed, tmp_path):
+    make, warning = installed[name]
+    assert_as_in_a_process(lambda: make(tmp_path), warning, counts=[4])

@@ -278,8 +278,8 @@ def test_functions_kept_on_a_dataset_are_routed(hold, module, early):
 @pytest.mark.parametrize("workers", [None, 0])
 @pytest.mark.parametrize(("kind", "name"), [("python", "random"), ("numpy", "numpy.random")])
 def test_a_draw_that_cannot_be_routed_is_reported_once(kind, name, workers):
-    def read(_, draw=GLOBALS[kind].random):
-        return draw()
+    def read(_):
+        return GLOBALS[kind].random()
 
     loader = AioLoader(Numbers(8, read), num_workers=workers)
     with pytest.warns(RuntimeWarning, match=f"global generator of {name} while") as caught:

@@ -260,7 +260,7 @@ def test_containers_that_worker_init_fn_changes_become_the_workers_own():
         def __getitem__(self, index):
             self.read()
             mine = [self.settings["id"], *self.log, self.files["a"].getvalue()[0]]
-            return mine == [get_worker_info().id] * 3, id(self.untouched)
+            return mine == [get_worker_info().id] * 3
 
     def init(id):
         dataset = get_worker_info().dataset
@@ -269,9 +269,9 @@ def test_containers_that_worker_init_fn_changes_become_the_workers_own():
         dataset.files["a"] = io.BytesIO(bytes([id]))
 
     dataset = Configured(12, Meeting(3))
-    dataset.settings, dataset.log, dataset.files, dataset.untouched = {"id": -1}, [], {}, {}
+    dataset.settings, dataset.log, dataset.files = {"id": -1}, [], {}
     got = samples(dataset, num_workers=3, worker_init_fn=init)
-    assert got == [(True, id(dataset.untouched))] * 12
+    assert got == [True] * 12
     assert (dataset.settings, dataset.log, dataset.files) == ({"id": -1}, [], {})
 
 

@@ -54,7 +54,16 @@ def _patch() -> None:
         aioloader.patch(**json.loads(os.environ["AIOLOADER_RUN"]))
 
 
+def _keep_gil_off() -> None:
+    """Python takes the setting only at start-up, so a free-threaded child starts again with it."""
+    chosen = os.environ.get("PYTHON_GIL") or "gil" in sys._xoptions
+    if "t" in getattr(sys, "abiflags", "") and os.name != "nt" and not chosen:
+        os.execv(sys.executable, [sys.executable, "-X", "gil=0", *sys.orig_argv[1:]])
+
+
 def _start() -> None:
+    if "AIOLOADER_GIL_OFF" in os.environ:
+        _keep_gil_off()
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     if "AIOLOADER_RUN" in os.environ:

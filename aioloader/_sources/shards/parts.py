@@ -21,7 +21,7 @@ from aioloader._sources.refills import Refills
 from aioloader._sources.shards.background import Background, Stopped
 from aioloader._util.digests import digest
 from aioloader._util.seeds import derive
-from aioloader._workers.private import detached
+from aioloader._workers.data import detached
 
 Record = tuple[int, int, int, Any]
 """A record's number, its start and end offsets where those help to find it, and its value."""
