@@ -55,11 +55,11 @@ def limit_threads(user: object) -> None:
     cap = _cap
     cap.users.add(user)
     if not cap.openmp:
-        cap.mkl = mkl = []
+        cap.mkl = []
         cap.openmp = torch.get_num_threads()  # This also makes torch initialise the thread now.
         _native("omp_set_num_threads")(1)
         # A loop in C stores the old count, so Ctrl-C cannot land between the call and that.
-        mkl.extend(map(_native("MKL_Set_Num_Threads_Local"), [1]))
+        cap.mkl.extend(map(_native("MKL_Set_Num_Threads_Local"), [1]))
 
 
 def restore_threads(user: object) -> None:

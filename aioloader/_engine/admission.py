@@ -39,8 +39,13 @@ class Candidate(Protocol):
     """A worker that asks for a job."""
 
     name: str
-    id: int | None
     is_consumer: bool
+
+    @property
+    def id(self) -> int | None: ...
+
+    @property
+    def is_free(self) -> bool: ...
 
 
 class Admission:
@@ -121,8 +126,11 @@ class Admission:
         """`None` stands for a new worker."""
         if self.inline or (worker is not None and worker.is_consumer):
             return self.inline and worker is not None and worker.is_consumer
-        return len(self.served_by) < self.cap or (
-            worker is not None and worker.name in self.served_by
+        has_room = len(self.served_by) < self.cap
+        return (
+            has_room
+            if worker is None
+            else worker.is_free and (has_room or worker.name in self.served_by)
         )
 
     def _note_start(self, worker: Candidate) -> None:

@@ -98,6 +98,11 @@ class Worker(ABC):
     def stopping(self) -> bool:
         """Whether the pass has stopped, so that a long job should end early."""
 
+    @property
+    def is_free(self) -> bool:
+        """False while the consumer is running a job with this worker's copies."""
+        return True
+
     def collates(self, block: Block) -> bool:
         """Whether it should go straight on to collate a block whose last sample it finished."""
         return True

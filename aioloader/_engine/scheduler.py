@@ -343,7 +343,8 @@ class Scheduler:
         self._expected -= len(job.slots)
         block, before = job.block, job.block.size
         if outcome.batch is not None and block.collate is not None:
-            return self._finish_batch(job, block.collate, outcome, outcome.batch, now, cpu)
+            self._finish_batch(job, block.collate, outcome, outcome.batch, now, cpu)
+            return None
         if outcome.read is not None:
             block.was_read(outcome.read, now)
         measure(job, outcome, now, cpu, self.segments[block.segment], self.meters)

@@ -22,8 +22,7 @@ from aioloader._pass.queues import MOST_THREADS, Queues, check_handles
 from aioloader._pass.resources import Resources
 from aioloader._pass.spec import Spec
 from aioloader._plan import libraries, own_state
-from aioloader._plan.cursor import ReaderMark
-from aioloader._plan.fitting import readers_differ
+from aioloader._plan.cursor import ReaderMark, readers_differ
 from aioloader._runners import pool
 from aioloader._runners.consumer import HelpingConsumer, WorkersInTurn
 from aioloader._runners.inherited import Inherited

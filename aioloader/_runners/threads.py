@@ -58,6 +58,10 @@ class ThreadWorker(Worker):
     def stopping(self) -> bool:
         return self._scheduler.stopped
 
+    @property
+    def is_free(self) -> bool:
+        return not (hasattr(self, "state") and self.state.is_entered)
+
     def wake(self) -> None:
         self._bell.put(None)
 

@@ -53,6 +53,7 @@ class WorkerState:
         self.generators: Pool = {}
         self._context: Context | None = None
         self._in_use = threading.RLock()
+        self.is_entered = False
         self._init_context: RngContext | None = None
         self._is_as_template = True
         self._calls: dict[str, int] = {}
@@ -201,7 +202,11 @@ class WorkerState:
         if (context := self._context) is None:
             return action(*args)
         with self._in_use:
-            return context.run(action, *args)
+            try:
+                self.is_entered = True
+                return context.run(action, *args)
+            finally:
+                self.is_entered = False
 
     def run_job(self, fetches: bool, action: Callable[..., T], *args: Any) -> T:
         """Call it inside `enter`. Other loaders that use the same handles wait meanwhile."""
@@ -369,7 +374,8 @@ class WorkerState:
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Put the worker's own settings and values of variables in place. Hold the turn."""
-        self._displaced = displaced = []
+        displaced: list[tuple[Variable, Any]] = []
+        self._displaced = displaced
         try:
             self.settings.enter()
             for variable in self._precautions.swapped.values():

@@ -7,13 +7,14 @@ import threading
 
 import pytest
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
+import aioloader
 from aioloader import AioLoader, Mix, Shuffle
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.width import UNLIMITED
 from tests import widths
-from tests.isolation.tools import draws, global_states, samples
+from tests.isolation.tools import Meeting, draws, global_states, samples
 from tests.support import Batched, Numbers, Stream, flat, plain
 
 
@@ -134,3 +135,20 @@ def test_a_worker_that_joins_late_is_told_the_epoch(monkeypatch):
                 widths.follow(patch, width)
                 loader.set_epoch(epoch)
                 assert flat(loader) == [epoch] * 40
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_fixed_workers_that_take_turns_overlap_again_once_a_read_waits(inline, patched):
+    meet, threads = Meeting(3), set()
+
+    def read(index):
+        if index == 38:
+            threads.add(threading.get_ident())
+        if index >= 40:
+            meet()
+        return index
+
+    with aioloader.patch():
+        loader = (DataLoader if patched else AioLoader)(Numbers(60, read), 2, num_workers=3)
+        assert flat(loader) == list(range(60))
+    assert threads == {threading.get_ident()}
