@@ -5,7 +5,7 @@ An output may depend on its whole group, so a resume calls `fn` on the same grou
 
 import functools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -153,7 +153,7 @@ def _last(keys: list[Any], count: int) -> list[Any]:
 
 
 def _check_results(results: Any, count: int) -> None:
-    listed = isinstance(results, Sized) and not isinstance(results, Mapping | str | bytes)
+    listed = isinstance(results, Sized) and not isinstance(results, Mapping | Set | str | bytes)
     if not listed or len(results) != count:
         got = f"{len(results)}" if listed else f"a {type(results).__name__}"
         raise TypeError(

@@ -31,6 +31,11 @@ def checked_pad(pad: Any) -> dict[str, bool | int | float]:
         )
     if "position_ids" in pad:
         raise ValueError('Pack makes "position_ids" itself; leave it out of pad=')
+    if "attention_mask" in pad:
+        raise ValueError(
+            'with an "attention_mask", a model lets the examples of a block attend to each other, '
+            'and ignores the "position_ids" that keep them apart; leave it out of pad='
+        )
     values = {name: v.item() if isinstance(v, np.generic) else v for name, v in pad.items()}
     for name, value in values.items():
         if type(value) not in ((int,) if name == "input_ids" else _CODES):

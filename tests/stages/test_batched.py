@@ -97,7 +97,7 @@ def test_an_earlier_stages_error_keeps_its_place():
 
 
 @pytest.mark.parametrize("on_error", ["raise", "drop"])
-@pytest.mark.parametrize("function", [lambda xs: xs[1:], lambda xs: dict.fromkeys(xs), sum])
+@pytest.mark.parametrize("function", [lambda xs: xs[1:], dict.fromkeys, set, sum])
 def test_it_must_return_one_result_for_each(function, on_error):
     with pytest.raises(TypeError, match="one result for each sample, and for 4"):
         read(range(10), Stage(function, batch=4), on_error=on_error)

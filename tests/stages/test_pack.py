@@ -145,6 +145,7 @@ def test_a_field_that_does_not_fit_is_never_dropped(sample, message):
         ({"pad": {"input_ids": None}}, TypeError, "no pad token"),
         ({"pad": {"input_ids": 1 << 63}}, ValueError, "int64"),
         ({"pad": {"position_ids": 0}}, ValueError, "itself"),
+        ({"pad": {"attention_mask": 0}}, ValueError, "attend to each other"),
         ({"window": 8}, ValueError, "add split=False"),
         ({"split": False, "pad": PAD, "window": 0}, ValueError, "at least 1"),
     ],
