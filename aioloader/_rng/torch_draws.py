@@ -174,6 +174,12 @@ def _keyless_kernel(method: Kernel, key: Any) -> Kernel:
     return kernel
 
 
+def draw_with(generator: torch.Generator, function: Kernel, args: Any, kwargs: Any) -> Any:
+    """Call one of torch's functions with `generator`, without entering a kernel of ours."""
+    with _C._SetExcludeDispatchKeyGuard(_key, True):
+        return function(*args, generator=generator, **kwargs)
+
+
 def _generator_for(given: Any) -> Any:
     context = routing()
     # A dispatch mode, such as a tracer, sees the call as it was made.

@@ -24,8 +24,9 @@ from torch._C import (
 )
 from torch.compiler import is_dynamo_compiling
 
-from aioloader._rng.contexts import RNG_CONTEXT
+from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._rng.single_draws import begin, write_integer, write_uniform
+from aioloader._rng.torch_draws import draw_with
 
 _BATCH = 64
 _DTYPES = {c_float: float32, c_int64: torch.int64}
@@ -66,16 +67,17 @@ def _stand_in() -> ModuleType:
     return module
 
 
-def _applies() -> bool:
-    if is_dynamo_compiling() or (context := RNG_CONTEXT.get()) is None:
-        return False
+def _context() -> RngContext | None:
+    """The context that draws go to, unless something else watches or changes torch's calls."""
+    if is_dynamo_compiling() or (context := RNG_CONTEXT.get()) is None or not context.routed:
+        return None
     # One look at the thread's dispatch keys would tell the same, at the cost of a kernel.
     watched = (
         _is_torch_function_mode_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
     )
-    return not watched and get_default_dtype() is float32 and bool(begin(context))
+    return None if watched or get_default_dtype() is not float32 else context
 
 
 def _blank(shape: tuple[int, ...], kind: Any) -> tuple[Any, Any]:
@@ -92,15 +94,23 @@ def _blank(shape: tuple[int, ...], kind: Any) -> tuple[Any, Any]:
 
 
 def _rand(*args: Any, **kwargs: Any) -> Any:
-    if not (_applies() and args in ((1,), ((),))) or kwargs:
+    if (context := _context()) is None or kwargs:
         return torch.rand(*args, **kwargs)
+    if not begin(context):
+        return draw_with(context.generator("torch"), torch.rand, args, kwargs)
+    if args not in ((1,), ((),)):
+        return torch.rand(*args)
     out, cell = _blank(args if args[0] else (), c_float)
     write_uniform(cell, 0.0, 1.0)
     return out
 
 
 def _randint(*args: Any, **kwargs: Any) -> Any:
-    if _applies() and len(kwargs) == ("size" in kwargs) and 2 <= len(args) + len(kwargs) <= 3:
+    if (context := _context()) is None or len(kwargs) != ("size" in kwargs):
+        return torch.randint(*args, **kwargs)
+    if not begin(context):
+        return draw_with(context.generator("torch"), torch.randint, args, kwargs)
+    if 2 <= len(args) + len(kwargs) <= 3:
         low, high, size = (0, *args, *kwargs.values())[-3:]
         if type(low) is type(high) is int and size in ((1,), ()):
             out, cell = _blank(size, c_int64)
@@ -111,7 +121,7 @@ def _randint(*args: Any, **kwargs: Any) -> Any:
 
 def _empty(*args: Any, **kwargs: Any) -> Any:
     """torchvision follows each `torch.empty(1)` with `uniform_` at once."""
-    if not (_applies() and args == (1,)) or kwargs:
+    if (context := _context()) is None or args != (1,) or kwargs or not begin(context):
         return torch.empty(*args, **kwargs)
     out, cell = _blank(args, c_float)
     out.uniform_ = functools.partial(_uniform, out, cell)

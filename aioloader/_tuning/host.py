@@ -1,6 +1,7 @@
 """How much of the machine this process may use."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -28,13 +29,21 @@ _RANKS_ON_HOST = (
     "SLURM_STEP_TASKS_PER_NODE",
 )
 
+_QUOTA_SECONDS = 10
+
 _warned_of_gil = False
 
 
 def cores() -> int:
     """This rank's share of the cores, within CPU affinity and cgroup quotas."""
-    allowed = _allowed(0)
-    return share_of_cores(max(allowed, _allowed(os.getppid())), allowed, cgroup_quota(), ranks())
+    allowed, quota = _allowed(0), _recent_quota(time.monotonic() // _QUOTA_SECONDS)
+    return share_of_cores(max(allowed, _allowed(os.getppid())), allowed, quota, ranks())
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_quota(period: float) -> float:
+    """Reading it takes longer than the rest of a short pass, so it is read once in a `period`."""
+    return cgroup_quota()
 
 
 def share_of_cores(launchers: int, allowed: int, quota: float, ranks: int) -> int:

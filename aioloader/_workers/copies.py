@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from aioloader._compat.libraries import copy_tokenizer
-from aioloader._workers import data, disposal, guards, kinds, memory, parts, walking
+from aioloader._workers import data, disposal, guards, kinds, loans, memory, parts, walking
 from aioloader._workers.kinds import ATOMS, Kind, kind_of
-from aioloader._workers.loans import Loans
 from aioloader._workers.memos import Memos, Use
 from aioloader._workers.precautions import Precautions
 from aioloader._workers.recordings import Recording
@@ -24,7 +23,6 @@ from aioloader._workers.views import VIEWS, View
 _OBJECTS, _BYTES = 4096, 4 << 20
 """What is copied at once. Past that, containers and arrays get stand-ins."""
 _LONGEST_FLAT = 1 << 17
-_LONGEST_LENT = 4096
 _TINY_BYTES = 1024
 _EMPTY: tuple[Any, ...] = ([], (), range(0), "", {}, set())
 _BUILT_IN_ITERATORS = frozenset(type(iter(each)) for each in _EMPTY)
@@ -70,7 +68,7 @@ class Copy:
         self._on_unsafe: Callable[[Any], None] | None = None
         self._objects, self._bytes = _OBJECTS, _BYTES
         self._lending = False
-        self._loans = Loans()
+        self._loans: loans.Loans | None = None
         self._unsettled: list[Callable[[], None]] = []
         self._stored: dict[int, View] = {}
         self.has_written = False
@@ -84,6 +82,8 @@ class Copy:
         key = id(value)
         if key in self._twins:
             return self._twins[key]
+        if self._loans and key in self._loans.twins:
+            return self._loans.twins[key]
         if self.memos is not None and self.memos.is_added_to(value):
             return self._view(value)
         if key in self._policy.shared or key in self._sources:
@@ -126,13 +126,13 @@ class Copy:
         if twin is not value:
             self._twins[id(value)], self._sources[id(twin)] = twin, value
             self._objects -= 1
-            if self._lending:
-                self._loans.made.append((value, twin))
+            if self._lending and self._loans is not None:
+                self._loans.add(value, twin)
         return twin
 
     def _adopt_equal(self, value: Any, twin: Any) -> Any:
         """For a twin that equals `value` until the worker changes it."""
-        if self._lending:
+        if self._lending and self._loans is not None:
             self._loans.compare_with_source(twin, value)
         return self._adopt(value, twin)
 
@@ -160,7 +160,7 @@ class Copy:
             else:
                 fields[name] = self.of(part)
         parts.set_attributes(twin, fields)
-        if self._lending:
+        if self._lending and self._loans is not None:
             self._loans.compare_parts(twin)
         return twin
 
@@ -187,7 +187,7 @@ class Copy:
         kind = type(value)
         if kind in VIEWS:
             length, spent = len(value), self._objects <= 0
-            longest = _LONGEST_LENT if self._lending or spent else _LONGEST_FLAT
+            longest = loans.LONGEST if self._lending or spent else _LONGEST_FLAT
             known = self._template is not None and id(value) in self._template._flat
             if known or (length <= longest and _is_flat_container(value)):
                 self._objects -= length >> 8
@@ -195,7 +195,7 @@ class Copy:
                 if self._template is None:
                     self._flat.add(id(twin))
                 return twin
-            if length > (_LONGEST_LENT if self._lending else walking.LONG) or (
+            if length > (loans.LONGEST if self._lending else walking.LONG) or (
                 spent and length > 8
             ):
                 return self._view(value)
@@ -204,15 +204,14 @@ class Copy:
         if issubclass(kind, tuple):
             return self._adopt(value, data.with_cells(value, self.of))
         data.fill(twin := self._adopt(value, parts.blank(value)), value, self.of)
-        if self._lending:
+        if self._lending and self._loans is not None:
             self._loans.compare_parts(twin)
         return twin
 
     def copy_whole(self, value: Any) -> Any:
         """A real container, however long. Its items follow the usual rules."""
         self._objects = self._bytes = sys.maxsize
-        self.has_written |= bool(self._loans)  # The container will hold what has been lent.
-        self._loans = Loans()
+        self._end_loans(keep=True)  # The container will hold what has been lent.
         if isinstance(value, tuple):
             return data.with_cells(value, self.of)
         data.fill(twin := parts.blank(value), value, self.of)
@@ -335,19 +334,35 @@ class Copy:
 
     def lend(self, value: Any) -> Any:
         """A copy of a long container's item. Data is kept past the job only if that changes it."""
-        kind = type(value)
-        if kind is tuple and ATOMS.issuperset(map(type, value)):
-            return value
-        lending, self._lending = self._lending, not kinds.acts(kind)
-        self._objects, self._bytes = 4 * _OBJECTS, 4 * _BYTES
+        if self._loans is None:
+            taken: list[Container[int]] = [self._twins, self._policy.shared]
+            taken += [self._template._twins] if self._template else []
+            self._loans = loans.Loans(tuple(taken), self._lend_any)
         try:
-            return self.of(value)
+            return self._loans.lend(value)
         except RecursionError:
             if self._on_unsafe is not None:
                 self._on_unsafe(value)
             return value
+
+    def _lend_any(self, value: Any) -> Any:
+        lending, self._lending = self._lending, not kinds.acts(type(value))
+        self._objects, self._bytes = 4 * _OBJECTS, 4 * _BYTES
+        try:
+            return self.of(value)
         finally:
             self._lending = lending
+
+    def _end_loans(self, keep: bool) -> None:
+        lent, self._loans = self._loans, None
+        if lent and keep:
+            self.has_written = True
+            for source, twin in zip(lent.sources, lent.twins.values(), strict=True):
+                self._twins.setdefault(id(source), twin)
+                self._sources[id(twin)] = source
+        elif lent:
+            for key in lent.adopted:
+                del self._twins[key], self._sources[id(lent.twins[key])]
 
     def settle_later(self, settle: Callable[[], None]) -> None:
         """`settle` is called as the job ends."""
@@ -377,7 +392,7 @@ class Copy:
 
     def is_writing(self) -> bool:
         """Whether this job or an earlier one has changed what it was lent."""
-        return self.has_written or self._loans.are_changed()
+        return self.has_written or (self._loans is not None and self._loans.are_changed())
 
     def begin_job(self) -> None:
         if self.memos is not None:
@@ -387,13 +402,8 @@ class Copy:
         """Take back what was lent. `publishes`: a memo's new entries depend on no other state."""
         while self._unsettled:
             self._unsettled.pop()()
-        if self._loans:
-            loans, self._loans = self._loans, Loans()
-            if loans.are_changed():
-                self.has_written = True
-            else:
-                for source, twin in loans.made:
-                    del self._twins[id(source)], self._sources[id(twin)]
+        if self._loans is not None:
+            self._end_loans(keep=self._loans.are_changed())
         if self._stored:
             self._publish(publishes and not self.has_written)
 
@@ -430,7 +440,7 @@ class Copy:
         ]
         twins += [view._own for view in self.views]
         self._twins, self._sources, self._blocks, self.lenders, self.views = {}, {}, {}, {}, []
-        self._loans, self._unsettled, self._stored, self.tallies = Loans(), [], {}, []
+        self._loans, self._unsettled, self._stored, self.tallies = None, [], {}, []
         self._on_unsafe = None
         disposal.dispose(twins)
 

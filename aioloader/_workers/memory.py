@@ -55,6 +55,15 @@ def is_meant_to_be_shared(array: Any) -> bool:
     return not modules.isdisjoint(("mmap", "_ctypes"))
 
 
+def is_small_and_private(array: Any) -> bool:
+    """Whether a plain array or tensor is one that a worker simply gets a copy of."""
+    if not is_array(array) or array.nbytes > SMALL_BYTES:
+        return False
+    if type(array) is torch.Tensor:
+        return not (array.requires_grad or array.untyped_storage().is_shared())
+    return bool(array.flags.writeable) if array.base is None else not is_meant_to_be_shared(array)
+
+
 def duplicate(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
