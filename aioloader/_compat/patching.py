@@ -50,7 +50,9 @@ def redirect(function: Any, replacement: Callable[..., Any]) -> None:
     template = _async_trampoline if inspect.iscoroutinefunction(function) else _trampoline
     function.__wrapped__ = original
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_to": (replacement, original)}
-    function.__code__ = template.__code__.replace(co_name=function.__name__)
+    function.__code__ = template.__code__.replace(
+        co_name=function.__name__, co_qualname=function.__qualname__
+    )
     compiler.exempt(function.__code__)
 
 

@@ -1,7 +1,9 @@
-"""Makes `torch.utils.data.get_worker_info()` answer for the calling thread."""
+"""Makes `get_worker_info()` and `current_process()` answer for the calling worker."""
 
 import contextlib
+import copy
 import dataclasses
+import multiprocessing.process
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,6 +49,7 @@ IDENTITY: ContextVar[Identity | None] = ContextVar("aioloader.identity", default
 
 def install() -> None:
     redirect(worker.get_worker_info, _get_worker_info)
+    redirect(multiprocessing.process.current_process, _current_process)
     redirect(torch.UntypedStorage._new_shared.__func__, _new_shared)  # type: ignore[attr-defined]
 
 
@@ -56,6 +59,15 @@ def _get_worker_info(original: Any) -> Any:
         return original()  # set in DataLoader's own worker processes
     identity.asked = True
     return identity.info
+
+
+def _current_process(original: Any) -> Any:
+    """Libraries tell a worker from the trainer by the process's name, and workers by its number."""
+    if (identity := IDENTITY.get()) is None:
+        return original()
+    process, number = copy.copy(original()), identity.info.id + 1
+    process._identity, process._name = (*process._identity, number), f"Process-{number}"
+    return process
 
 
 def _new_shared(original: Any, cls: Any, size: int, *, device: Any = "cpu") -> Any:

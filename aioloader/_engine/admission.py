@@ -22,6 +22,9 @@ class RunsOn(enum.Enum):
 class Observed(Protocol):
     """A function that a queue runs, as far as observing it limits the queue."""
 
+    latest_worker: str | None
+    """Persistent workers outlast a queue, and what one remembers must go on in that one."""
+
     @property
     def news(self) -> int:
         """Moves whenever `demands` may have changed, once calls are no longer made `alone`."""
@@ -68,7 +71,8 @@ class Admission:
         """The consumer can serve it, in place of the threads."""
         self.served_by: dict[str, None] = {}
         """The names of the threads that have served it."""
-        self._latest: tuple[str | None, bool] = None, False
+        served = (observer.latest_worker for observer in observers)
+        self._latest: tuple[str | None, bool] = next(filter(None, served), None), False
         """Who took its last job, and whether that was the consumer."""
         self._busy, self._news = 0.0, -1
         self.inline = False

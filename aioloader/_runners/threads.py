@@ -118,6 +118,7 @@ class ThreadWorker(Worker):
             # It is kept first, so that it is disposed of whatever happens next.
             host_thread.keep(config.isolation.state_of(self.id))
         self.state = host_thread.state
+        self.state.move_to(self.name)
         config.equip(self.state, self.id)
 
     def _serve(self) -> None:

@@ -70,6 +70,8 @@ class Knowledge:
         self.changes_again = self.changes_data = self.buffers = False
         """After a worker's first call: it changes anything, more than counts, and a sequence."""
         self.changed_paths = ""
+        self.drew_in_setup = False
+        """A worker's first call has drawn and stored data, which may then be random."""
         self.on_first_use = self.opencv = False
         self.restarted: set[Any] = set()
         """The attributes that a stream sets anew as it begins."""

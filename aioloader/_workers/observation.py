@@ -20,9 +20,8 @@ from aioloader._workers.walking import Place
 if TYPE_CHECKING:
     from aioloader._workers.state import WorkerState
 
-CHEAP_SETUP = 0.02
-"""Seconds. A worker's first call that takes no longer may be repeated by a witness."""
-
+_LONGEST_REPEATED = 2.0
+"""Seconds. A first call that draws, stores data and takes longer is taken for history untried."""
 _NOTED = 4
 
 
@@ -287,8 +286,9 @@ class Observation:
             return
         known.changed_paths = max(own.paths, known.changed_paths, key=len)
         if self.number == 1:
-            remembers = again.has_drawn and any(map(_holds_numbers, own.beyond_counts))
-            remembers = remembers and (self.seconds > CHEAP_SETUP or known.consumes)
+            drew = again.has_drawn and any(map(_holds_numbers, own.beyond_counts))
+            known.drew_in_setup |= drew
+            remembers = drew and (self.seconds > _LONGEST_REPEATED or known.consumes)
         elif not (self._witnessed and known.changed_paths and (own.found or self._opening)):
             return
         else:

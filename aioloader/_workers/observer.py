@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from aioloader._workers.data import detached
 from aioloader._workers.demands import Demands, Setup
 from aioloader._workers.knowledge import Knowledge, Role
-from aioloader._workers.observation import CHEAP_SETUP, Observation
+from aioloader._workers.observation import Observation
 from aioloader._workers.own_changes import has_vacancy
 from aioloader._workers.precautions import Precautions
 from aioloader._workers.walking import Place
@@ -26,6 +26,8 @@ _IF_SLOW, _IF_BUFFERED, _IF_CHANGING, _IF_COLLATING = 3, 8, 16, 32
 """The calls of an opening in which state keeps changing."""
 _WITNESSED = frozenset({2, 3, 4, 6, 8, 12, 16, 24, 32})
 _SLOW = 0.004
+_CHEAP_SETUP = 0.02
+"""Seconds. A worker's first call that takes no longer is repeated by a witness in any case."""
 _POLL = 0.005
 _PATIENCE, _SHORT_PATIENCE = 1.0, 0.04
 """Seconds for which a call of the opening keeps others waiting: a loader's first, and the rest."""
@@ -55,6 +57,8 @@ class Observer:
         self._quickest, self._longest = math.inf, 0.0
         self._due = self._pause = 0.0
         self._holds_state = False
+        self.latest_worker: str | None = None
+        """The name of the thread whose worker made the latest observed call."""
         self._setup = Setup()
         self._has_vacancy = self._is_new and any(map(has_vacancy, places))
 
@@ -159,6 +163,7 @@ class Observer:
         witnessed = not opening or self._is_witnessed(number)
         observation = Observation(self.knowledge, state, number, alone, witnessed, opening)
         began, cpu = perf_counter(), thread_time()
+        self.latest_worker = state.host
         self._running = observation, began, threading.get_ident()
         try:
             return observation.run(function, args)
@@ -168,9 +173,9 @@ class Observer:
 
     def _is_witnessed(self, number: int) -> bool:
         """A witness repeats the worker's set-up and the read itself, so slow ones have few."""
-        if number == 2:
-            return self._holds_state and self._longest < CHEAP_SETUP
         known = self.knowledge
+        if number == 2:
+            return self._holds_state and (self._longest < _CHEAP_SETUP or known.drew_in_setup)
         due = known.changes_again and number in _WITNESSED
         return due and (self._quickest < _SLOW or known.changes_data or number == _IF_SLOW)
 
@@ -205,7 +210,7 @@ class Observer:
     def _learn_setup(self, observation: Observation) -> None:
         seconds, setup = observation.seconds, self._setup
         if not self._done and observation.size:
-            costly = observation.cpu > CHEAP_SETUP or seconds > _LONG_WAIT
+            costly = observation.cpu > _CHEAP_SETUP or seconds > _LONG_WAIT
             costly = costly or observation.size > _TABLE_BYTES
             self._setup = Setup(seconds * costly, observation.size, observation.descriptors)
         elif setup.seconds and observation.number == 2:

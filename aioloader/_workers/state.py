@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CLEAN_READS = 1024
-_GUARD_SECONDS = 3e-6
-_GUARDS_SHARE = 0.03
-"""Large arrays lose their guards after so many reads without a write, if those cost this much."""
+_CHEAP_READ_SECONDS = 2e-3
+"""Large arrays lose their guards after so many reads without a write, if the work for
+each takes less than this. A guard costs up to 60 µs a read."""
 
 
 class WorkerState:
@@ -53,6 +53,8 @@ class WorkerState:
         self.generators: Pool = {}
         self._context: Context | None = None
         self._in_use = threading.RLock()
+        self.host: str | None = None
+        """The name of the thread that keeps it, if one does."""
         self.is_entered = False
         self._init_context: RngContext | None = None
         self._is_as_template = True
@@ -134,6 +136,9 @@ class WorkerState:
             self._precautions.bind_to_threads()
         if changed and isolation.routes_dataset:
             route_held(list(walking.walk(Place(self.dataset, "dataset"))))
+
+    def move_to(self, host: str) -> None:
+        self.host = host
 
     def take_failure(self) -> BaseException:
         """Give up the error, whose traceback will hold the consumer's frames."""
@@ -250,7 +255,7 @@ class WorkerState:
             reads = sum(lender.lent for lender in lenders)
             if any(lender.is_private for lender in lenders) or self.isolation.lends_arrays:
                 precautions.trust_arrays(False)
-            elif reads > _CLEAN_READS and reads * _GUARD_SECONDS > _GUARDS_SHARE * self._seconds:
+            elif reads > _CLEAN_READS and self._seconds < reads * _CHEAP_READ_SECONDS:
                 precautions.trust_arrays(True)
         if self._trusts != (trusted := bool(precautions.trusts_arrays)):
             self._trusts = trusted

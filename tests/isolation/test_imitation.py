@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import random
 import threading
 import warnings
@@ -170,6 +171,14 @@ def test_threads_that_a_dataset_starts_are_its_worker():
             return *got, *pool.map(ask, range(2))
 
     assert_same(lambda: Numbers(16, read))
+
+
+def test_a_library_can_tell_a_worker_by_its_process():
+    def read(_):
+        return multiprocessing.current_process().name != "MainProcess"
+
+    assert_same(lambda: Numbers(8, read))
+    assert read(0) is False
 
 
 def test_nothing_is_asked_for_its_state():

@@ -6,6 +6,7 @@ import mmap
 import os
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def test_a_row_changed_in_a_rare_branch_through_a_view(ones, width):
 @pytest.fixture
 def trusting(monkeypatch):
     monkeypatch.setattr(state, "_CLEAN_READS", 8)
-    monkeypatch.setattr(state, "_GUARDS_SHARE", 0.0)
+    monkeypatch.setattr(state, "_CHEAP_READ_SECONDS", 1e9)
 
 
 def written_late(self, index):
@@ -191,6 +192,25 @@ def test_a_stage_that_remembers_gives_the_same_bytes_and_a_checkpoint_says_so(st
     next(iter(loader))
     with pytest.warns(RuntimeWarning, match="will not resume exactly"):
         loader.state_dict()
+
+
+@pytest.mark.parametrize("workers", [None, 3])
+def test_what_a_persistent_worker_remembers_goes_on_in_the_next_epoch(workers):
+    settings = {"transform": Smooths(), "persistent_workers": True, "num_workers": workers}
+    smooths = Smooths()
+    loader = AioLoader(Numbers(COUNT, lambda index: pause() or index), 4, **settings)
+    with loader, pytest.warns(RuntimeWarning, match="carries data"):
+        for _ in range(5):
+            assert flat(loader) == [smooths(index) for index in range(COUNT)]
+
+
+def test_scratch_state_is_no_history_however_slow_the_first_call():
+    def read(self, index):
+        time.sleep(0.03 * (self.scratch is None))
+        self.scratch = np.full(2, index + random.random())
+        return int(self.scratch[0])
+
+    assert samples(reading(read, scratch=None)) == list(range(COUNT))
 
 
 def test_a_counter_that_no_sample_uses_is_harmless():
