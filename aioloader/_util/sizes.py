@@ -4,6 +4,7 @@ A view counts the whole tensor or array that it was cut from, unless something e
 dataset, refers to that.
 """
 
+import gc
 import io
 import sys
 import weakref
@@ -40,7 +41,7 @@ _Seen = dict[int, int]
 """How often the walk has met each object, by `id`."""
 
 _wrapped: dict[int, tuple[int, Any]] = {}
-"""For the address of each array that a measured view wraps: the `id` of the first living tensor
+"""For the address of each array that a measured view wraps: the `id` of the first living object
 that wraps it, and a weak reference that removes the entry."""
 
 
@@ -109,7 +110,7 @@ def _of_parts(parts: Collection[Any], depth: int, seen: _Seen, thorough: bool) -
 def _size(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
-        return value.nbytes if value.base is None else _of_array(value, seen)
+        return value.nbytes if value.base is None else _of_array(value, value.nbytes, seen)
     if kind in _NUMBERS:
         return _NUMBER_BYTES
     if kind in _STRINGS:
@@ -125,7 +126,7 @@ def _size(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
         return _of_tensor(value)
     if isinstance(value, np.ndarray):
         if value.dtype != object:
-            return _of_array(value, seen)
+            return _of_array(value, value.nbytes, seen)
         return _size(value.ravel().tolist(), depth, seen, thorough)
     if isinstance(value, Mapping):
         return _of_parts(list(value.values()), depth + 1, seen, thorough)
@@ -172,20 +173,20 @@ def _share_of(base: Tensor, own: int) -> float:
     """What a view of `own` bytes keeps alive of `base`, to which only views refer."""
     if base.layout is not strided or (whole := base.nbytes) - own <= _LARGE:
         return own
-    if not (base.untyped_storage().resizable() or _wraps_its_own(base, whole)):
+    if not (base.untyped_storage().resizable() or _wraps_its_own(base, base.data_ptr(), whole)):
         return own
     views: int = base._use_count() - 1  # type: ignore[attr-defined]
     return max(own, whole / max(1, views))
 
 
-def _wraps_its_own(base: Tensor, size: int) -> bool:
-    """torch does not tell who else holds an array that it wraps, so addresses are compared.
+def _wraps_its_own(base: object, address: int, size: int) -> bool:
+    """torch and Arrow do not tell who else holds their memory, so addresses are compared.
 
     Samples that are cut from the dataset's array share its address.
     """
     if size > _LARGEST_WRAPPED:
         return False
-    address, forget = base.data_ptr(), _wrapped.pop
+    forget = _wrapped.pop
     entry = id(base), weakref.ref(base, lambda _: forget(address, None))
     return _wrapped.setdefault(address, entry)[0] == id(base) and len(_wrapped) > 1
 
@@ -201,9 +202,8 @@ with torch.inference_mode(False):
     _UNSHARED_REFERENCES = _references_when_unshared()
 
 
-def _of_array(view: Any, seen: _Seen) -> int:
+def _of_array(view: Any, own: int, seen: _Seen) -> int:
     """The last of a base's views to be met counts the base, if nothing else refers to that."""
-    own: int = view.nbytes
     key = id(view.base)
     seen[key] = views = seen.get(key, 0) + 1
     if getrefcount(view.base) > views + 1:
@@ -223,10 +223,29 @@ def _of_array(view: Any, seen: _Seen) -> int:
     return own
 
 
+def _of_memoryview(view: memoryview, seen: _Seen) -> int:
+    """Slices refer to their object through one buffer, and the last of them to be met counts it."""
+    (buffer,) = gc.get_referents(view)
+    seen[id(buffer)] = views = seen.get(id(buffer), 0) + 1
+    if getrefcount(buffer) > views + 2 or getrefcount(view.obj) > 2:
+        return view.nbytes
+    if isinstance(whole := view.obj, np.ndarray):
+        return whole.nbytes if whole.base is None else _of_array(whole, view.nbytes, seen)
+    return len(whole) if isinstance(whole, bytes | bytearray) else view.nbytes
+
+
+def _of_arrow_array(array: Any) -> int:
+    """A buffer that cannot be written to, such as a memory map, is taken to be the dataset's."""
+    own, whole = sys.getsizeof(array), int(array.get_total_buffer_size())
+    if whole - own <= _LARGE or not (buffers := list(filter(None, array.buffers()))):
+        return own
+    largest = max(buffers, key=len)
+    return whole if largest.is_mutable and _wraps_its_own(array, largest.address, whole) else own
+
+
 def _of_object(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
     if isinstance(value, memoryview):
-        alone = getrefcount(value.obj) <= 2 and isinstance(value.obj, bytes | bytearray)
-        return sys.getsizeof(value.obj) if alone else value.nbytes
+        return _of_memoryview(value, seen)
     if isinstance(value, io.BytesIO):
         return len(value.getvalue())
     if hasattr(type(value), "getbands"):  # a Pillow image
@@ -234,6 +253,8 @@ def _of_object(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
     if id(value) in seen or len(seen) > _MOST_OBJECTS or isinstance(value, _NOT_DATA):
         return 0
     seen[id(value)] = 1
+    if isinstance(value, getattr(sys.modules.get("pyarrow"), "Array", ())):
+        return _of_arrow_array(value)
     own = sys.getsizeof(value)  # Data frames, Arrow tables and the like count their contents.
     if own > _EVERY_FIELD_UP_TO:
         return own

@@ -35,6 +35,9 @@ CUTS = {
     "array over bytes": (lambda: bytes(MIB), lambda whole: np.frombuffer(whole, np.uint8)[:10]),
     "array over some bytes": (lambda: bytes(MIB), lambda whole: np.frombuffer(whole, np.uint8, 10)),
     "memoryview": (lambda: bytes(MIB), lambda whole: memoryview(whole)[:10]),
+    "memoryview of an array": (array, lambda whole: memoryview(whole)[:10]),
+    "memoryview of a slice": (array, lambda whole: memoryview(whole[:10])),
+    "two crops of a memoryview": (lambda: memoryview(array()), two_crops),
 }
 
 
@@ -55,6 +58,8 @@ def test_rows_that_a_list_holds_share_their_tensor():
 def test_a_slice_of_a_memory_map_counts_itself(tmp_path):
     array().tofile(path := tmp_path / "x")
     crop = np.memmap(path, mode="r")[:10]
+    assert size_of(crop) == 10
+    crop = memoryview(np.memmap(path, mode="r"))[:10]
     assert size_of(crop) == 10
 
 
