@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aioloader._engine.errors import described
 from aioloader._engine.scheduler import Scheduler
@@ -14,6 +14,12 @@ from aioloader._util.errors import drop_frames
 _STACKS_SHOWN = 5
 
 _log = logging.getLogger("aioloader")
+_causes: list[Callable[[], list[str]]] = []
+
+
+def explain_timeouts_with(causes: Callable[[], list[str]]) -> None:
+    """`causes` gives a sentence for each wait that no stack would show, such as for a store."""
+    _causes.append(causes)
 
 
 def log(faults: Sequence[Fault], meters: Meters) -> None:
@@ -60,6 +66,7 @@ def timed_out(scheduler: Scheduler, seconds: float) -> RuntimeError:
     if block is not None and block.reader is not None and not what:
         awaited = f"worker {block.reader}'s stream"
     lines = [f"AioLoader timed out after {seconds} seconds, waiting for {awaited}."]
+    lines += [line for causes in _causes for line in causes()]
     stacks: dict[str, list[str]] = {}
     for job, indices in stuck:
         if job.worker is not None:

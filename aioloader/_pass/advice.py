@@ -81,10 +81,10 @@ def _for_fetch(spec: Spec, ordered_readers: bool) -> str:
     if spec.options.rate is not None:
         return f"Fetches are paced at rate={spec.options.rate}; raise it if the source allows."
     if spec.shape.sharded:
-        return (
-            "One thread reads the files, so move slow work from read= to transform=, ask for "
-            "fewer columns=, or keep remote files in a cache=."
-        )
+        leaves = itertools.islice(spec.dataset.leaves, _LEAVES)
+        own = [each for leaf in leaves for each in getattr(leaf, "_remedies", list)()]
+        remedies = dict.fromkeys([*own, "make the data closer or cheaper to parse"])
+        return f"One thread reads the files, so {', or '.join(remedies)}."
     if spec.shape.stream:
         split = (
             "" if spec.shape.awaited else ", or split it by get_worker_info() and set num_workers"

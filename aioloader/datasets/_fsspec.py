@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import ftplib
 import os
 import re
 import textwrap
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
 from aioloader.datasets._files import File, RemoteFile, Version
@@ -27,6 +29,9 @@ _VERSION_FIELDS = (
 """What file systems call a file's version, best first, in lower case and without underscores."""
 _REFUSAL = re.compile(r"(permission|access( is)?) denied", re.IGNORECASE)
 """How a client that raises no `PermissionError` words one."""
+_FTP_STATUSES = {"530": 403, "532": 403, "550": 404}
+_CROWDED = re.compile("too many|maximum number", re.IGNORECASE)
+"""Some FTP servers also answer 530 when they have no room for another connection."""
 _LONGEST_REASON = 400
 """Hadoop's errors hold a whole Java stack trace."""
 _MISTAKES = (ValueError, TypeError, LookupError, NotImplementedError, IsADirectoryError)
@@ -76,43 +81,59 @@ class FileSystem:
 
         A client that fails is dropped, so that the next connects and logs in again.
         """
-        import fsspec
-
         idle = _idle.setdefault(self, deque())
         try:
             pid, client = idle.pop()
         except IndexError:
             pid, client = 0, None
         reused = pid == os.getpid()
+        client = client if reused else None
         try:
             if not reused:
-                client, _ = fsspec.core.url_to_fs(self._url, skip_instance_cache=True)
+                client = self._connect()
             result = function(client, client._strip_protocol(f"{self._scheme}://{key}"), *args)
             idle.append((os.getpid(), client))
             return result
         except ImportError:
             raise
         except Exception as error:
-            failure = self._explained(error, key)
+            failure = self._explained(error, key, connected=client is not None)
         if reused and isinstance(failure, PermissionError):
             idle.clear()
             self.patience.note_retry()
             return self.call(function, key, *args)
         raise failure
 
-    def _explained(self, error: Exception, key: str) -> Exception:
+    def _connect(self) -> Any:
+        import fsspec
+
+        url, login = self._url, {}
+        if self._scheme == "ftp" and self._login:  # fsspec would not decode the login.
+            user, _, password = self._login.removesuffix("@").partition(":")
+            url = url.replace(self._login, "", 1)
+            login = {"username": unquote(user), "password": unquote(password)}
+        return fsspec.core.url_to_fs(url, skip_instance_cache=True, **login)[0]
+
+    def _explained(self, error: Exception, key: str, connected: bool) -> Exception:
         """Each client has errors of its own, so one that is not known to last may pass."""
         reason = without_credentials(f"{type(error).__name__}: {error}")
         if password := self._login.partition(":")[2].removesuffix("@"):
-            reason = reason.replace(password, "***")
+            reason = reason.replace(password, "***").replace(unquote(password), "***")
+        start = f"cannot read {self._scheme}://{key}"
+        if self.chain and not connected:
+            start = f"cannot open the archive {without_credentials(self.chain[2:])}"
+            if isinstance(error, FileNotFoundError):  # fsspec's message is about globs.
+                reason = type(error).__name__
         response = getattr(error, "response", None)
         status = getattr(response, "status_code", 0)
         if isinstance(error, FileNotFoundError):
             status = 404
         elif isinstance(error, PermissionError) or (not status and _REFUSAL.search(reason)):
             status = 403
+        elif isinstance(error, ftplib.error_perm) and not _CROWDED.search(reason):
+            status = _FTP_STATUSES.get(str(error)[:3], 0)
         reason = textwrap.shorten(reason, _LONGEST_REASON)
-        failure = failure_of(f"cannot read {self._scheme}://{key}", status, reason)
+        failure = failure_of(start, status, reason)
         if may_pass(status):
             return Unavailable(failure, True, retry_after(status, getattr(response, "headers", {})))
         return failure if status or isinstance(error, _MISTAKES) else Unavailable(failure, False)

@@ -8,12 +8,15 @@ import re
 import string
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin
 
 from obstore.store import HTTPStore
 
+from aioloader._util.seeds import derive
 from aioloader.datasets import _http
 from aioloader.datasets._files import File, RemoteFile, Version
 from aioloader.datasets._messages import STORE_ERRORS, status_in
@@ -31,9 +34,13 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 """The parameters with which the clouds sign a link. A new signature names the same file."""
+_SECRET = re.compile(r"[^=]*(token|secret|password|signature|hmac|expir)", re.IGNORECASE)
+"""What other servers call the parameters that grant access."""
 _S3_BUCKET = re.compile(r"https://[^./]+\.s3\.([^./]+\.)?amazonaws\.com/")
 _NOT_PUBLIC = (400, 401, 403, 404, 409)
 """How S3, R2 and Azure answer a request without credentials for a private file."""
+_BROKEN = (500, 502, 504)
+"""How a server, or the proxy before it, answers a method that its code does not handle."""
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 _PLAIN_PATH = re.compile(r"[\w.~/=+,@:-]*", re.ASCII)
@@ -81,9 +88,28 @@ class Link(NamedTuple):
     @property
     def selector(self) -> str:
         """What chooses the file besides its name: the encoding, the query and the user."""
-        query = [each for each in self.query[1:].split("&") if each and not _SIGNING.match(each)]
         path = self.path if "%" in self.path else ""
-        return " ".join(filter(None, [path, *query, self.login.partition(":")[0]]))
+        return " ".join(filter(None, [path, *self.parameters, self.login.partition(":")[0]]))
+
+    @property
+    def parameters(self) -> list[str]:
+        """The query's, without a cloud's signature."""
+        return [each for each in self.query[1:].split("&") if each and not _SIGNING.match(each)]
+
+
+def digest_of_queries(urls: Iterable[str]) -> int | None:
+    """Of the parameters that tell links with one path apart. `None` if there are none.
+
+    A parameter that all such links share may be a secret, or be renewed, so it is left out.
+    """
+    paths = defaultdict[str, list[set[str]]](list)
+    for url in urls:
+        paths[url.partition("?")[0]].append(set(Link.of(url).parameters) if "?" in url else set())
+    telling = []
+    for queries in paths.values():
+        shared = set.intersection(*queries)
+        telling += [sorted(filterfalse(_SECRET.match, query - shared)) for query in queries]
+    return derive(ascii(telling)) if any(telling) else None
 
 
 class Web:
@@ -176,9 +202,14 @@ class LinkFile(RemoteFile):
 
     async def _head(self) -> Version:
         """Some servers refuse HEAD or give it no length, and a link signed for GET does too."""
-        with contextlib.suppress(OSError), await self._open("HEAD") as reply:
-            if reply.size:
-                return reply.version(reply.size)
+        try:
+            with contextlib.suppress(OSError), await self._open("HEAD") as reply:
+                if reply.size:
+                    return reply.version(reply.size)
+        except Unavailable as failure:
+            if failure.retry_after or status_in(str(failure.error)) not in _BROKEN:
+                raise
+            self._patience.note_retry()
         with await self._open("GET", "bytes=0-0") as reply:
             if reply.size is not None:
                 return reply.version(reply.size)

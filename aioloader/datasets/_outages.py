@@ -13,6 +13,8 @@ from collections.abc import Awaitable, Callable
 from numbers import Real
 from typing import Any, NamedTuple, Self, TypeVar
 
+from aioloader._engine.complaints import explain_timeouts_with
+
 T = TypeVar("T")
 
 RETRY_FOR = 300
@@ -66,6 +68,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
 
 
+def _outages() -> list[str]:
+    return [line for health in _records.stores.copy().values() if (line := health.outage())]
+
+
+explain_timeouts_with(_outages)
+
+
 class Health:
     """Whether one store is answering. During an outage, one request at a time finds out."""
 
@@ -77,6 +86,8 @@ class Health:
         self._failures = self._probes = 0
         self._next_probe = self._not_before = 0.0
         self._last_down = -math.inf
+        self._latest = "", -math.inf
+        """The latest failure's message, and when another attempt would have ended."""
 
     @staticmethod
     def of(store: str) -> "Health":
@@ -98,6 +109,13 @@ class Health:
             self._next_probe = now + _pause(self._probes)
             return 0.0
 
+    def outage(self) -> str:
+        """Empty unless the store is failing and is still being asked."""
+        cause, until = self._latest
+        if not self._failures or time.monotonic() > until:
+            return ""
+        return f"A store is failing, and is tried again for as long as retry_for allows: {cause}"
+
     def note_throttling(self, throttles: bool) -> None:
         self.throttles = throttles
 
@@ -106,11 +124,12 @@ class Health:
             with self._lock:
                 self.reached, self._failures, self._probes, self._next_probe = True, 0, 0, 0.0
 
-    def note_failure(self, answered: bool, retry_after: float) -> bool:
+    def note_failure(self, answered: bool, retry_after: float, cause: str = "") -> bool:
         """Return whether this failure begins an outage."""
         with self._lock:
             now, was_down = time.monotonic(), self._failures >= _FAILURES_OF_AN_OUTAGE
             self.reached |= answered
+            self._latest = cause, now + retry_after + _LONGEST_PAUSE + STALL_SECONDS
             self._failures += _FAILURES_OF_AN_OUTAGE if retry_after else 1
             if retry_after:
                 self._not_before = max(self._not_before, now + retry_after)
@@ -203,7 +222,8 @@ class _Attempts:
         self._failures += 1
         self._due = now + _pause(self._failures - 1)
         in_time = now + failure.retry_after < self._deadline
-        begins = self._health.note_failure(failure.answered, min(failure.retry_after, seconds))
+        wait = min(failure.retry_after, seconds)
+        begins = self._health.note_failure(failure.answered, wait, str(failure.error))
         if not self._health.reached:
             if self._failures >= _ATTEMPTS_IF_NEVER_REACHED or not in_time:
                 raise failure.error

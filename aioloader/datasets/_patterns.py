@@ -20,7 +20,7 @@ from obstore.store import ObjectStore
 from aioloader._util.seeds import derive
 from aioloader.datasets._files import File, LocalFile
 from aioloader.datasets._fsspec import FileSystem, check_scheme
-from aioloader.datasets._links import Link, Web
+from aioloader.datasets._links import Link, Web, digest_of_queries
 from aioloader.datasets._listing import Listing
 from aioloader.datasets._messages import without_credentials
 from aioloader.datasets._objects import Objects
@@ -80,6 +80,8 @@ class Catalog:
         # Without the folder that they share, so that the data may move.
         skipped = len(os.path.commonprefix(self.keys).rpartition("/")[0])  # noqa: RUF071
         self.identity = derive(ascii([key[skipped:].lstrip("/") for key in self.keys]))
+        if (queries := digest_of_queries(filter(None, self._links))) is not None:
+            self.identity = derive(self.identity, queries)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle from before `retry_for` holds bare obstore stores, also for its links."""

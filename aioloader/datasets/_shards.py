@@ -157,6 +157,17 @@ class Shards(Sharded, Retrying):
             return (ParquetChunks if self._batch else Parquet)(wanted, self._columns, setting)
         return {"tar": Tar, "json": JsonObjects}.get(kind, JsonLines)(wanted, compression)
 
+    def _remedies(self) -> list[str]:
+        """What would make these files quicker to read, for `stats()`."""
+        catalog = self._catalog
+        parquet = self._read is None and _kind_of(catalog.keys[0])[0] == "parquet"
+        applies = {
+            "move slow work from read= to transform=": self._read is not None,
+            "ask for fewer columns=": parquet,
+            "keep remote files in a cache=": catalog[0].store is not None and self._cache is None,
+        }
+        return [remedy for remedy in applies if applies[remedy]]
+
     def _count_retries(self) -> int:
         return self._catalog.patience.retries()
 

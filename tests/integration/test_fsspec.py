@@ -199,9 +199,29 @@ def test_files_in_an_archive(tmp_path, body_of):
 
 
 def test_a_refused_login_is_not_shown(ftp):
-    with pytest.raises(OSError, match="530") as caught:
+    with pytest.raises(PermissionError, match="530") as caught:
         Shards(ftp.replace("hunter2", "hunter3") + "/*.tar")
     assert "hunter" not in str(caught.value) and caught.value.__context__ is None
+
+
+def test_an_ftp_login_is_decoded(ftp, tmp_path):
+    write(tmp_path / "ftp" / "a.jsonl", [1, 2])
+    assert numbers_in(ftp.replace("me:hunter2", "%6De:hunter%32") + "/*.jsonl") == [1, 2]
+
+
+def test_a_file_that_an_ftp_server_cannot_send_is_no_outage(ftp, tmp_path):
+    (tmp_path / "ftp" / "a.jsonl").symlink_to("gone")
+    with pytest.raises(FileNotFoundError):
+        list(Shards(f"{ftp}/a.jsonl", retry_for=1))
+    system = Shards(f"{ftp}/a.jsonl")._catalog[0].store
+    with pytest.raises(FileNotFoundError, match="550"):
+        system.call(lambda client, path: client.ftp.retrbinary(f"RETR {path}", print), "host/no")
+
+
+def test_a_missing_archive_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"the archive \S*no\.zip: it does not exist") as e:
+        Shards(f"zip://*.jsonl::{tmp_path}/no.zip")
+    assert "glob" not in str(e.value)
 
 
 @pytest.mark.parametrize("revision", ["v1", "refs%2Fconvert%2Fparquet", "refs/convert/parquet"])

@@ -149,6 +149,7 @@ HABITS = {
     "HEAD is not signed": heads((403, {}, b"")),
     "HEAD is not allowed": heads((405, {}, b"")),
     "HEAD is not implemented": heads((501, {}, b"")),
+    "HEAD fails": heads((500, {}, b"")),
     "HEAD says 0 bytes": heads((200, {}, b"")),
     "HEAD has no length": heads((200, {"Content-Length": None}, b"")),
     "weak ETag for HEAD": tags("W/{}", "{}"),
@@ -216,6 +217,30 @@ def test_the_cache_tells_queries_apart_and_outlives_a_signature(tmp_path):
             assert list(Shards(url, cache=tmp_path)) == [1, 2]
             assert [request.method for request in server.seen].count("GET") == downloads
             server.seen.clear()
+
+
+def test_a_state_tells_queries_apart_and_outlives_a_signature():
+    def answer(request):
+        first = 8 * int(request.target[-1])
+        return file_reply(request, lines(range(first, first + 8)))
+
+    def signed(key, parts):
+        return loader_of([f"{server.url}/a.jsonl?k={key}&token={key}{n}&part={n}" for n in parts])
+
+    with Web(answer) as server:
+        loader = signed("a", [0, 1, 2])
+        assert next(iter(loader)) == [0, 1, 2, 3]
+        state = stored(loader)
+        (loader := signed("b", [0, 1, 2])).load_state_dict(state)
+        assert flat(loader) == list(range(4, 24))
+        for parts in [0, 4, 5], [0, 2, 1]:
+            with pytest.raises(ValueError, match="from other data"):
+                signed("a", parts).load_state_dict(state)
+
+
+def test_the_advice_for_jsonl_links_names_only_what_applies():
+    loader = loader_of("http://127.0.0.1:1/a.jsonl")
+    assert loader.dataset._remedies() == ["keep remote files in a cache="]
 
 
 def test_a_login_goes_to_its_own_server_only_and_a_redirect_is_renewed():

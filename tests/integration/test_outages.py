@@ -211,7 +211,7 @@ def test_a_stalled_request_is_sent_again(monkeypatch):
 def test_timeout_works_during_an_outage(url_of, make):
     with Web(lambda _: (503, {}, b"")) as server:
         loader = AioLoader(make(url_of(server.url))[0], timeout=0.3)
-        with loader, pytest.raises(RuntimeError, match="timed out"):
+        with loader, pytest.raises(RuntimeError, match=r"(?s)timed out.*retry_for.*503"):
             list(loader)
         assert loader.stats().abandoned_threads == 0
 

@@ -7,11 +7,13 @@ import lzma
 import subprocess
 import tarfile
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from aioloader import AioLoader, Shuffle
+from aioloader._util.sizes import size_of
 from aioloader.datasets import Shards, _format, _jsonl, _parquet, _tar
 from aioloader.datasets._compression import _zstd
 from tests.integration.shard_files import loader_of, numbers_in, samples_in, write, write_tar
@@ -59,6 +61,18 @@ def test_a_misnamed_file_is_shared_and_resumed_from_a_store(tmp_path, kind, pack
         shares = [flat(loader_of(shards, shard=(rank, 2), even=False)) for rank in range(2)]
         assert all(shares) and sorted(flat(shares)) == list(range(9))
         assert_resumes_at_every_step(lambda: loader_of(shards, 3, [Shuffle(3)], seed=0), epochs=1)
+
+
+@pytest.mark.parametrize("packer", ["gzip", "bzip2", "xz", "pzstd"])
+def test_nothing_after_a_compressed_stream_is_lost_in_silence(tmp_path, packer):
+    first, second, path = PACKERS[packer](b"1\n"), PACKERS[packer](b"2\n"), tmp_path / "x.jsonl"
+    for zeros in 0, 8, 512, 1 << 17:
+        path.write_bytes(first + bytes(zeros) + second + bytes(zeros))
+        assert list(Shards(path)) == [1, 2]
+    for rest in b"?" + second[1:], b"3\n", bytes(8) + b"not a stream" * 9, second[:-1]:
+        path.write_bytes(first + rest)
+        with pytest.raises(ValueError, match="truncated or corrupt"):
+            list(Shards(path))
 
 
 def by_tarfile(path):
@@ -188,3 +202,11 @@ def test_a_file_given_to_read_has_its_name(tmp_path):
     with FileStore(tmp_path) as store:
         for name in (str(path), f"{store.url}/x.jsonl"):
             assert samples_in(name, read=lambda file: [file.name]) == [name]
+
+
+def test_a_slice_of_an_arrow_array_counts_a_whole_that_is_its_own():
+    shared = pa.array(np.zeros(1 << 20, np.uint8))
+    rows = [shared.slice(start, 4) for start in range(3)]
+    assert max([size_of(row) for row in rows][1:]) < 1000
+    crop = pa.array(np.zeros(1 << 20, np.uint8)).slice(0, 4)
+    assert size_of(crop) == 1 << 20
