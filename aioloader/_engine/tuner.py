@@ -162,8 +162,12 @@ class Tuner:
             limit.observe(seen)
 
     def _apply(self, queue: StageQueue, now: float) -> None:
-        bundle = queue.learnt.limit.bundle if queue.learnt.limit else 1
-        queue.configure(self._width_of(queue), bundle, now, self._scheduler.waited(now))
+        # Bundles save CPU but need a long look-ahead, which a consumer that trains must pay for.
+        waited, limit = self._scheduler.waited(now), queue.learnt.limit
+        first = self._scheduler.meters.first_wait
+        starved = self._scheduler.meters.batches > 1 and waited - first > _MOSTLY * (now - self._began - first)
+        bundle = limit.bundle if limit and starved else 1
+        queue.configure(self._width_of(queue), bundle, now, waited)
 
     def _width_of(self, queue: StageQueue) -> int:
         width = self._search.width if self._search and _is_searched(queue) else None
