@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from aioloader._engine.admission import Admission, Candidate, Observed, RunsOn
 from aioloader._engine.work import Block, Job, Outcome
+from aioloader._stats.report import gil_enabled
 from aioloader._tuning.costs import Allowance
 from aioloader._tuning.load import Learnt, Tally
 from aioloader._tuning.pacer import Pacer
@@ -173,7 +174,9 @@ class StageQueue(Admission):
             learnt, computed = self.learnt, cpu > 0.75 * seconds
             contended = learnt.limit is not None and learnt.limit.contended
             cost = learnt.note_job((cpu if contended else spent) / samples, cpu / samples, computed)
-            computing = contended or self.inline or (computed and cost > self.chunk_seconds / 4)
+            # Under the GIL, a long chunk of light samples could keep the trainer waiting for it.
+            heavy = cost > self.chunk_seconds / 4 or not gil_enabled()
+            computing = contended or self.inline or (computed and heavy)
             self.chunk = chunk_size(cost, self.chunk_seconds * (_COMPUTING if computing else 1))
         elif self.learnt.limit is None and not failed and (job.step.fetches or not job.step.whole):
             self.learnt.note_job(seconds / samples, cpu / samples, cpu > 0.75 * seconds)

@@ -59,12 +59,12 @@ class Routed:
 
 
 def _routing(kind: Kind, method: str) -> Callable[..., Any]:
-    current, draws = RNG_CONTEXT.get, method not in STATE_METHODS
+    draws = method not in STATE_METHODS
     draw = getattr(type(GLOBALS[kind]), method)
 
     def routed(self: Routed, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            context = current()
+            context = RNG_CONTEXT.get()
             if context is not None and context.routed:
                 if not draws:
                     return call(context, kind, kind, "", method, args, kwargs)
@@ -75,7 +75,19 @@ def _routing(kind: Kind, method: str) -> Callable[..., Any]:
             _programs_calls += 1
         return self.__wrapped__(*args, **kwargs)
 
-    return routed
+    return _random if (kind, method) == ("python", "random") else routed
+
+
+def _random(self: Routed) -> Any:
+    """`random.random` is often called for each token, and packing arguments would cost a third."""
+    if not is_dynamo_compiling():
+        context = RNG_CONTEXT.get()
+        if context is not None and context.routed:
+            made = context.made
+            return ((made and made.get("python")) or context.generator("python")).random()
+        global _programs_calls
+        _programs_calls += 1
+    return self.__wrapped__()
 
 
 def install() -> None:
