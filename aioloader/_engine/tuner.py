@@ -165,7 +165,9 @@ class Tuner:
         # Bundles save CPU but need a long look-ahead, which a consumer that trains must pay for.
         waited, limit = self._scheduler.waited(now), queue.learnt.limit
         first = self._scheduler.meters.first_wait
-        starved = self._scheduler.meters.batches > 1 and waited - first > _MOSTLY * (now - self._began - first)
+        starved = self._scheduler.meters.batches > 1 and waited - first > _MOSTLY * (
+            now - self._began - first
+        )
         bundle = limit.bundle if limit and starved else 1
         queue.configure(self._width_of(queue), bundle, now, waited)
 

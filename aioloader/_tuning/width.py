@@ -27,6 +27,8 @@ _INLINE_CORES = 2.2
 """Work that uses more cores than this cannot be faster on one."""
 _SLOWDOWN = 0.5
 _IDLE = 0.9
+_TRIFLING_SECONDS = 1e-3
+"""A consumer's step that is shorter is not worth handing each batch between threads for."""
 
 
 class Stretch(NamedTuple):
@@ -144,7 +146,8 @@ class WidthSearch:
 
     def _compare(self, baseline: Stretch, trial: Stretch, bounds: Bounds) -> None:
         rival, ratio = self.rivals[0], trial.rate / baseline.rate
-        self.lost += (trial.seconds + self.warmed) * (1 - min(ratio, 1.2))
+        # Whichever width loses here will be on trial next time, and cost as much again.
+        self.lost += (trial.seconds + self.warmed) * (1 - min(ratio, 1 / ratio))
         # A consumer that seldom waits is better off with room to spare. Otherwise fewer win a tie.
         handicap = 1.1 - 0.14 * min(1.0, baseline.waited / baseline.seconds)
         gain = ratio / handicap if rival < self.best else ratio * handicap / 1.02
@@ -169,4 +172,6 @@ class WidthSearch:
 
 def _only_waits(window: Stretch, bounds: Bounds) -> bool:
     """Then one thread has nothing to overlap with, and cannot beat none. Noise might say it did."""
-    return bounds.helped and window.waited > _IDLE * window.seconds
+    steps = window.seconds - window.waited
+    trifling = steps < min(window.waited, _TRIFLING_SECONDS * window.batches)
+    return bounds.helped and (trifling or window.waited > _IDLE * window.seconds)

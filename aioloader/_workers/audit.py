@@ -28,14 +28,18 @@ class Audit:
                 self._signed.append((value, place, before))
                 continue
             path = place.path if place else f"a large {type(value).__name__} of the dataset's"
-            self._precautions.trust_arrays(False)
-            self._precautions.note(path, f"{path} is changed during a pass")
-            self._precautions.warn_once(
-                path,
-                f"{path} is changed during a pass, and is too large to copy for each worker, so "
-                "samples of this and later epochs may be wrong. In the dataset, change only a "
-                "copy of what it reads; in the training loop, change it between epochs",
-            )
+            report(path, self._precautions)
+
+
+def report(path: str, precautions: Precautions) -> None:
+    precautions.trust_arrays(False)
+    precautions.note(path, f"{path} is changed during a pass")
+    precautions.warn_once(
+        path,
+        f"{path} is changed during a pass, and was too costly to copy for each worker, so samples "
+        "of this and later epochs may be wrong. In the dataset, change only a copy of what it "
+        "reads; in the training loop, change it between epochs",
+    )
 
 
 def _signature(value: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from aioloader._compat.libraries import copy_tokenizer
-from aioloader._workers import data, disposal, guards, kinds, loans, memory, parts, walking
+from aioloader._workers import audit, data, disposal, guards, kinds, loans, memory, parts, walking
 from aioloader._workers.kinds import ATOMS, Kind, kind_of
 from aioloader._workers.memos import Memos, Use
 from aioloader._workers.precautions import Precautions
@@ -71,6 +71,7 @@ class Copy:
         self._loans: loans.Loans | None = None
         self._unsettled: list[Callable[[], None]] = []
         self._stored: dict[int, View] = {}
+        self.tensors_lent = 0
         self.has_written = False
         """Whether a job has changed data that it was lent."""
 
@@ -266,10 +267,12 @@ class Copy:
         if self._lending:
             return self._adopt(array, lender.hold(array))
         lender = self.lenders.setdefault(memory.bounds(array)[0], lender)
-        trusted = self._policy.trusts and bool(self._policy.precautions.trusts_arrays)
-        twin = self._twins[id(array)] = lender.hold(array, trusted)
+        twin = self._twins[id(array)] = lender.hold(array, self._trusts())
         self._sources[id(twin)] = array
         return twin
+
+    def _trusts(self) -> bool:
+        return self._policy.trusts and bool(self._policy.precautions.trusts_arrays)
 
     def _table(self, table: Any) -> Any:
         objects = table.dtype == object if table.ndim == 1 else data.columns_of_objects(table)
@@ -337,7 +340,7 @@ class Copy:
         if self._loans is None:
             taken: list[Container[int]] = [self._twins, self._policy.shared]
             taken += [self._template._twins] if self._template else []
-            self._loans = loans.Loans(tuple(taken), self._lend_any)
+            self._loans = loans.Loans(tuple(taken), self._lend_any, self._trusts())
         try:
             return self._loans.lend(value)
         except RecursionError:
@@ -355,6 +358,10 @@ class Copy:
 
     def _end_loans(self, keep: bool) -> None:
         lent, self._loans = self._loans, None
+        if lent is not None:
+            self.tensors_lent += len(lent.tensors)
+            if lent.has_changed_originals():
+                audit.report("a tensor in a long list or dict", self._policy.precautions)
         if lent and keep:
             self.has_written = True
             for source, twin in zip(lent.sources, lent.twins.values(), strict=True):
@@ -389,6 +396,12 @@ class Copy:
                         parts.assign(twin, key, real)
 
     # The ends of a job and of the worker
+
+    def lent_blocks(self) -> set[int]:
+        """The addresses of the arrays that this job has been lent, and a trusted worker is not."""
+        tensors = self._loans.tensors if self._loans is not None else ()
+        found = {memory.bounds(tensor)[0] for tensor in tensors if tensor.nbytes}
+        return found.union(*(lender.lent_blocks() for lender in self.lenders.values()))
 
     def is_writing(self) -> bool:
         """Whether this job or an earlier one has changed what it was lent."""

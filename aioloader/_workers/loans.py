@@ -16,9 +16,17 @@ LONGEST = 4096
 
 
 class Loans:
-    def __init__(self, taken: tuple[Container[int], ...], general: Callable[[Any], Any]) -> None:
-        """`general` copies whatever is not plain data, and whatever has its id in `taken`."""
-        self._taken, self._general = taken, general
+    def __init__(
+        self, taken: tuple[Container[int], ...], general: Callable[[Any], Any], trusts: bool
+    ) -> None:
+        """`general` copies whatever is not plain data, and whatever has its id in `taken`.
+
+        With `trusts`, tensors are not copied, and only their counts of writes are compared.
+        """
+        self._taken, self._general, self._trusts = taken, general, trusts
+        self.tensors: list[Tensor] = []
+        """The copies that are tensors."""
+        self._versions: list[tuple[Tensor, int]] = []
         self.twins: dict[int, Any] = {}
         """Each copy, by the id of its source."""
         self.sources: list[Any] = []
@@ -63,10 +71,14 @@ class Loans:
             if ATOMS.issuperset(map(type, value)):
                 return value
             return tuple([part if type(part) in ATOMS else self.lend(part) for part in value])
+        if kind is Tensor and self._trusts and not value.is_inference():
+            self._versions.append((value, value._version))
+            return value
         if (kind is Tensor or kind is np.ndarray) and memory.is_small_and_private(value):
             self.twins[key] = twin = value.clone() if kind is Tensor else value.copy("K")
             self.sources.append(value)
             self._checks.append((memory.is_same, twin, value))
+            self.tensors += [twin] * (kind is Tensor)
             return twin
         return self._general(value)
 
@@ -77,6 +89,9 @@ class Loans:
     def compare_parts(self, twin: Any) -> None:
         """For an object or container whose parts are checked by themselves."""
         self._checks.append((_has_parts, twin, _parts_of(twin)))
+
+    def has_changed_originals(self) -> bool:
+        return any(t._version != version and not t.is_shared() for t, version in self._versions)
 
     def are_changed(self) -> bool:
         try:

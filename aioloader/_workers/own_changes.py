@@ -72,7 +72,7 @@ class OwnChanges:
 
     def is_lent_in(self, result: Any) -> bool:
         """Whether `result` holds a part of a large array."""
-        lent = {at for lender in self._copy.lenders.values() for at in lender.lent_blocks()}
+        lent = self._copy.lent_blocks()
         arrays = filter(_is_memory, data.changeable_in(result)) if lent else ()
         return any(memory.bounds(array)[0] in lent for array in arrays)
 

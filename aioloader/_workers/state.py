@@ -216,7 +216,7 @@ class WorkerState:
     def run_job(self, fetches: bool, action: Callable[..., T], *args: Any) -> T:
         """Call it inside `enter`. Other loaders that use the same handles wait meanwhile."""
         isolation, copy = self.isolation, self.copy
-        began = perf_counter() if copy.lenders else 0.0
+        began = perf_counter() if copy.has_stand_ins else 0.0
         copy.begin_job()
         try:
             if isolation.locks and (fetches or isolation.serial_functions):
@@ -252,8 +252,9 @@ class WorkerState:
     def _review_guards(self) -> None:
         precautions, lenders = self._precautions, self.copy.lenders.values()
         if precautions.trusts_arrays is None and self.isolation.policy.trusts:
-            reads = sum(lender.lent for lender in lenders)
-            if any(lender.is_private for lender in lenders) or self.isolation.lends_arrays:
+            reads = self.copy.tensors_lent + sum(lender.lent for lender in lenders)
+            written = self.copy.has_written or any(lender.is_private for lender in lenders)
+            if written or self.isolation.lends_arrays:
                 precautions.trust_arrays(False)
             elif reads > _CLEAN_READS and self._seconds < reads * _CHEAP_READ_SECONDS:
                 precautions.trust_arrays(True)

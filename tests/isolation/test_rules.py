@@ -78,6 +78,21 @@ def test_a_trusted_tensor_that_is_then_written_is_reported():
         assert flat(AioLoader(dataset, 4, num_workers=1)) == [1] * (COUNT - 1) + [-1]
 
 
+@pytest.mark.usefixtures("trusting")
+def test_a_trusted_lists_tensor_that_is_then_written_is_reported():
+    dataset = reading(written_late, rows=[torch.ones(2) for _ in range(1000)])
+    with pytest.warns(RuntimeWarning, match="a tensor in a long list or dict is changed"):
+        assert flat(AioLoader(dataset, 4, num_workers=1)) == [1] * (COUNT - 1) + [-1]
+
+
+@pytest.mark.usefixtures("trusting")
+def test_a_lists_tensors_that_go_on_to_other_code_are_never_trusted():
+    dataset = reading(lambda self, n: self.rows[n], rows=[torch.ones(2) for _ in range(1000)])
+    for row in AioLoader(dataset, None, num_workers=1):
+        row.zero_()
+    assert torch.stack(dataset.rows).min() == 1
+
+
 def test_native_code_that_refuses_a_stand_in_gets_the_real_thing():
     dataset = reading(lambda self, index: json.dumps([index, self.meta]), meta={})
     assert samples(dataset) == [f"[{index}, {{}}]" for index in range(COUNT)]
