@@ -163,6 +163,6 @@ class StreamSource:
             count = len(self._readers)
             warn(
                 f"none of the {count} copies of this iterable dataset seems to take only its own "
-                f"share, so every item repeats {count} times. Split it by "
-                "torch.utils.data.get_worker_info(), or leave num_workers unset"
+                f"share, so every item repeats {count} times, unless it picks them at random. "
+                "Split it by torch.utils.data.get_worker_info(), or use one worker"
             )

@@ -119,8 +119,12 @@ class Observer:
     def is_idle(self, first: bool) -> bool:
         """Whether a job's calls can go straight to the function. `first`: its worker's first."""
         known = self.knowledge
-        needed = known.detaches or known.opencv or (first and known.on_first_use)
+        needed = known.detaches or known.opencv or (first and self._may_seed())
         return not (needed or perf_counter() >= self._due or self.serial)
+
+    def _may_seed(self) -> bool:
+        """Whether a worker's first call may seed generators. Until one has ended, any may."""
+        return self.knowledge.on_first_use or (self.role.routes_own and not self._done)
 
     def call(self, state: "WorkerState", function: Callable[..., Any], *args: Any) -> Any:
         known = self.knowledge
@@ -155,7 +159,7 @@ class Observer:
     def _call(self, state: "WorkerState", function: Any, args: Any, due: bool) -> Any:
         number = state.count_call(self.role.name)
         if not due:
-            if number == 1 and self.knowledge.on_first_use:
+            if number == 1 and self._may_seed():
                 return Observation(self.knowledge, state, number).set_up(function, args)
             return function(*args)
         opening = self._done < self._wanted

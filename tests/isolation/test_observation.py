@@ -349,6 +349,21 @@ def test_a_table_seeded_on_first_use_is_the_same_in_every_worker():
     assert at_any_worker_count(lambda: reading(read, table=None)) == expected
 
 
+def test_workers_that_begin_during_the_first_call_do_not_keep_their_seeding():
+    def read(self, index):
+        if not self.seeded:
+            np.random.seed(get_worker_info().id)
+            self.seeded = True
+        meet()
+        return np.random.rand()
+
+    runs = []
+    for workers in (1, 3):
+        meet = Meeting(workers)
+        runs.append(samples(reading(read, seeded=False), seed=0, num_workers=workers))
+    assert runs[0] == runs[1]
+
+
 def test_a_generator_seeded_by_the_index_keeps_its_numbers():
     def read(self, index):
         self.rng = np.random.default_rng(index)
