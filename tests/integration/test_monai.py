@@ -49,8 +49,9 @@ def test_without_workers_the_bytes_are_the_same(kind):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Dataset, cached])
-def test_workers_keep_the_order_augment_afresh_and_leave_the_cache_alone(kind, persistent):
+def test_workers_give_the_same_bytes_and_leave_the_cache_alone(kind, persistent):
     def read():
+        set_determinism(1)
         dataset = kind(records(), augmentation())
         loader = DataLoader(dataset, 2, batch_size=2, shuffle=True, persistent_workers=persistent)
         samples = [s for _ in range(4) for batch in loader for s in decollate_batch(batch)]
@@ -58,7 +59,7 @@ def test_workers_keep_the_order_augment_afresh_and_leave_the_cache_alone(kind, p
         return [
             (
                 s["number"],
-                s["image"].sum().item(),
+                s["image"].tolist(),
                 type(s["image"]),
                 len(s["image"].applied_operations),
             )

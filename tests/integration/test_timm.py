@@ -40,14 +40,14 @@ def test_evaluation_and_training_without_workers_give_the_same_bytes(make, setti
 
 
 @pytest.mark.parametrize("multi_epochs", [False, True])
-def test_training_keeps_its_order_and_the_trainers_draws(make, multi_epochs):
+def test_training_gives_the_same_bytes_and_keeps_the_trainers_draws(make, multi_epochs):
     def read():
         loader = make(
             is_training=True, auto_augment="rand-m9", use_multi_epochs_loader=multi_epochs
         )
         steps = [(x, y, torch.rand(())) for _ in range(3) for x, y in loader]
         distinct = len({image.numpy().tobytes() for x, _, _ in steps for image in x})
-        return plain([(x.shape, y, draw) for x, y, draw in steps]), distinct
+        return plain(steps), distinct
 
     ours, stock = both(read)
     assert ours == stock and ours[1] == 3 * CLASSES
