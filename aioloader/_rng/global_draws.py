@@ -124,8 +124,8 @@ class LeakWatch:
             f"something drew from the global generator of {' and '.join(moved)} while a batch was "
             "loading, by a way that cannot be routed to the sample, so those draws are not "
             "reproducible. Usual causes: a function that was bound early, or scipy.stats, in "
-            "async code or a library's rare branch. Call it through its module, or pass "
-            "aioloader.rng() as the random state"
+            "async code, a library's rare branch or the call that first imports it. Import it at "
+            "the top and call it through its module, or pass aioloader.rng() as the random state"
         )
         return True
 

@@ -246,9 +246,10 @@ class Copy:
             return self._cells(value, value.size, not kinds.is_flat(value.ravel()[:16].tolist()))
         if not memory.is_array(value) or memory.is_meant_to_be_shared(value):
             return value
-        if getattr(value, "requires_grad", False):
+        if getattr(value, "grad_fn", None) is not None:
             return value
         size, usual = value.nbytes, type(value) in (np.ndarray, np.memmap, torch.Tensor)
+        usual = usual and not getattr(value, "requires_grad", False)
         if size > memory.SMALL_BYTES or (size > max(self._bytes, _TINY_BYTES) and usual):
             if usual:
                 return self._guard(value)

@@ -96,6 +96,7 @@ class Inspection:
 
     def begin(self, numbers: list[tuple[Any, Any]]) -> None:
         """`numbers` are the holders and keys of those that may be counters."""
+        self._variables.follow_imports()
         self._variables.on_found = self._add
         for variable in list(self._variables.found.values()):
             self._add(variable)

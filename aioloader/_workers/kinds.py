@@ -50,8 +50,9 @@ WELL_KNOWN = (FOUNDATION | THREAD_SAFE).union(
     """
     _pytest albucore albumentations av cv2 einops faker imageio imgaug joblib kornia lhotse librosa
     lightning lightning_fabric markupsafe matplotlib monai networkx nibabel nltk packaging pydicom
-    pytest pytorch_lightning rdkit safetensors skimage sklearn soundfile sympy tifffile timm
-    torch_geometric torchaudio torchio torchvision transformers typing_extensions webdataset yaml
+    pytest pytorch_lightning rdkit safetensors skimage sklearn soundfile sympy threadpoolctl
+    tifffile timm torch_geometric torchaudio torchio torchvision transformers typing_extensions
+    webdataset yaml
     """.split()  # noqa: SIM905
 )
 """Packages whose own variables are only caches and registries, and so are not compared."""

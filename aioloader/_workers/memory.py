@@ -65,6 +65,8 @@ def is_small_and_private(array: Any) -> bool:
 
 
 def duplicate(value: Any) -> Any:
+    if type(value) is torch.nn.Parameter:
+        return torch.nn.Parameter(value.detach().clone(), value.requires_grad)
     if isinstance(value, torch.Tensor):
         return value.detach().clone().requires_grad_() if value.requires_grad else value.clone()
     if isinstance(value, np.ndarray):

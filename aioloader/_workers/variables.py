@@ -72,6 +72,8 @@ class Variables:
         """Those of the user's own code."""
         self.packages: set[str] = {"__main__"}
         """The user's code: the packages that define what the function is made of."""
+        self._importers: list[tuple[frozenset[str], set[str]]] = []
+        """For each of the user's functions, its names, and those that may yet name a module."""
         self.codes: dict[int, CodeType] = {}
         self.caches: dict[int, Variable] = {}
         """The variables that hold an `lru_cache`, by the id of the cached function's code."""
@@ -157,11 +159,26 @@ class Variables:
         for name in names:
             self._naming.setdefault(name, []).append(names)
         self._add_globals(namespace, names, depth=2)
+        if package in self.packages:
+            self._importers.append((names, set(names - namespace.keys())))
+            self.follow_imports()
         if issubclass(type(owner := namespace.get(code.co_qualname.partition(".")[0])), type):
             self._add_value(owner)
         for kind in list(self._classes.values()) if new else ():
             if not new.isdisjoint(vars(kind)) and package_in(vars(kind)) not in FOUNDATION:
                 self._add_attributes(kind, new.intersection(vars(kind)))
+
+    def follow_imports(self) -> None:
+        """Take in the modules that the user's functions import by themselves, once loaded."""
+        for names, unseen in list(self._importers):
+            for name in [name for name in unseen if name in sys.modules]:
+                unseen.discard(name)
+                self._add_module(sys.modules.get(name), names, depth=1)
+
+    def _add_module(self, module: Any, names: frozenset[str], depth: int) -> None:
+        is_module = issubclass(type(module), ModuleType)
+        if is_module and package_in(inner := parts.attributes_of(module)) not in FOUNDATION:
+            self._add_globals(inner, names, depth)
 
     def _add_globals(self, namespace: dict[str, Any], names: frozenset[str], depth: int) -> None:
         if package_in(namespace) not in WELL_KNOWN:
@@ -172,8 +189,8 @@ class Variables:
                 if type(value) is not FunctionType and not issubclass(type(value), type):
                     self._add_variable(namespace, name)
                 self._add_value(value)
-            elif depth and package_in(inner := parts.attributes_of(value)) not in FOUNDATION:
-                self._add_globals(inner, names, depth - 1)
+            elif depth:
+                self._add_module(value, names, depth - 1)
 
     def add_new(self, holder: Any, name: str) -> Variable:
         """For a variable that a call has just made."""

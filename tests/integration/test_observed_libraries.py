@@ -248,3 +248,13 @@ def test_clients_and_logging_stay_shared_and_parallel(caplog):
     with requests.Session() as session:
         assert set(samples(reading(read, session=session), num_workers=3)) == {id(session)}
     assert len(caplog.records) == COUNT
+
+
+def test_a_distribution_that_the_dataset_imports_by_itself():
+    def read(self, _):
+        from scipy.stats import truncnorm
+
+        return truncnorm.rvs(-1, 1)
+
+    runs = [samples(reading(read), seed=0, num_workers=workers) for workers in (1, 3)]
+    assert runs[0] == runs[1] and len(set(runs[0])) == COUNT

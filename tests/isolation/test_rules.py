@@ -93,6 +93,24 @@ def test_a_lists_tensors_that_go_on_to_other_code_are_never_trusted():
     assert torch.stack(dataset.rows).min() == 1
 
 
+def rescaled(self, index):
+    self.layer.weight.data.fill_(index)
+    pause()
+    return self.layer.weight[0, 0].item()
+
+
+def test_a_modules_parameters_are_each_workers_own():
+    dataset = reading(rescaled, layer=torch.nn.Linear(2, 2))
+    before = dataset.layer.weight.tolist()
+    assert samples(dataset, num_workers=4) == list(range(COUNT))
+    assert dataset.layer.weight.tolist() == before
+
+
+def test_a_change_to_a_parameter_that_is_too_large_to_copy_is_reported():
+    with pytest.warns(RuntimeWarning, match=r"weight'\] is changed during a pass"):
+        samples(reading(rescaled, layer=torch.nn.Linear(1024, 1024)), num_workers=1)
+
+
 def test_native_code_that_refuses_a_stand_in_gets_the_real_thing():
     dataset = reading(lambda self, index: json.dumps([index, self.meta]), meta={})
     assert samples(dataset) == [f"[{index}, {{}}]" for index in range(COUNT)]
