@@ -17,6 +17,8 @@ from aioloader._tuning.width import UNLIMITED, Bounds, Stretch, WidthSearch
 _SHORTEST_WINDOW = 0.03
 _LONGEST_PREEMPTION = 0.0125
 _MOSTLY = 0.6
+_WAITING = 0.3
+"""Jobs that use less of a core between them are waiting, whatever earlier ones did."""
 _WIDE_SECONDS = 0.5
 _LIGHT_SECONDS = 0.002
 _NOTICEABLE_WAIT = 0.02
@@ -195,8 +197,9 @@ def _is_searched(queue: StageQueue) -> bool:
     if not queue.narrows or learnt.cost is None:
         return False
     # Threads that take turns at the GIL seem to wait, but keep one core busy between them.
-    contends = learnt.cost < _LIGHT_SECONDS and learnt.cpu * queue.limit > _MOSTLY * learnt.cost
-    return contends or learnt.cpu > 0.5 * learnt.quickest
+    cores = learnt.cpu * queue.limit / (learnt.cost or 1)
+    contends = learnt.cost < _LIGHT_SECONDS and cores > _MOSTLY
+    return contends or (cores > _WAITING and learnt.cpu > 0.5 * learnt.quickest)
 
 
 def _may_hold_gil(queue: StageQueue) -> bool:

@@ -4,10 +4,13 @@ Code that lets go of the GIL for microseconds at a time looks neither busy nor b
 slower on two threads than on one. Only the rate of delivery shows that.
 """
 
+import math
 import operator
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from aioloader._tuning.gil import ONE_CORE
 
 UNLIMITED = 1 << 30
 
@@ -25,6 +28,7 @@ _HEAVY_SECONDS = 1e-3
 """For a sample. Lighter work may keep cores busy with nothing but passing the GIL."""
 _INLINE_CORES = 2.2
 """Work that uses more cores than this cannot be faster on one."""
+_PAUSE_SECONDS = 0.05
 _SLOWDOWN = 0.5
 _IDLE = 0.9
 _TRIFLING_SECONDS = 1e-3
@@ -84,6 +88,8 @@ class WidthSearch:
     lost: float = 0.0
     rest: float | None = None
     pause: float = _SHORTEST_REST
+    step: float = math.inf
+    """The consumer's seconds for each batch, in the latest stretch."""
     usual: float = 0.0
     """The rate when the last round ended."""
 
@@ -94,6 +100,11 @@ class WidthSearch:
         return 1, _WINDOW_SECONDS - self.window.seconds
 
     def observe(self, stretch: Stretch, bounds: Bounds) -> None:
+        usual, steps = self.step * stretch.batches, stretch.seconds - stretch.waited
+        self.step = steps / max(stretch.batches, 1)
+        if steps > _PAUSE_SECONDS + 3 * usual:  # The consumer paused, and the look-ahead filled.
+            self.window, self.warming = Stretch(), bounds.ahead
+            return
         if self.warming > 0:
             self.warming -= stretch.batches
             self.warmed += stretch.seconds
@@ -121,7 +132,11 @@ class WidthSearch:
         return self.rest <= 0 or slowed
 
     def _challenge(self, window: Stretch, bounds: Bounds) -> None:
-        if not self.rivals and bounds.width == 1 and _only_waits(window, bounds):
+        # Threads that keep about one core busy between them are probably passing the GIL around.
+        one_core = bounds.width == 1 or (
+            self.width is None and window.cpu < ONE_CORE * window.seconds
+        )
+        if not self.rivals and one_core and _only_waits(window, bounds):
             self.best = self.width = 0
             return
         if not self.rivals:

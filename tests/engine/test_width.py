@@ -89,6 +89,13 @@ def test_one_thread_is_tried_only_beside_a_step(step):
     assert search.best == bool(step)
 
 
+def test_a_stretch_with_a_pause_in_it_is_no_evidence():
+    search, bounds = WidthSearch(warming=0), Bounds(2, 2, 4)
+    search.observe(Stretch(1, 64, 0.01, 0.009, 0.02), bounds)
+    search.observe(Stretch(9, 576, 5.0, 0.08, 0.18), bounds)
+    assert (search.window, search.warming, search.width) == (Stretch(), 4, None)
+
+
 def test_a_short_run_that_fills_the_cores_is_spared_a_trial():
     machine = Machine(2, cpu=2e-3, step=0.06)
     assert list(machine.run(WidthSearch(), 5)[1]) == [2]
