@@ -10,8 +10,6 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aioloader._tuning.gil import ONE_CORE
-
 UNLIMITED = 1 << 30
 
 _WINDOW_SECONDS = 0.035
@@ -132,11 +130,7 @@ class WidthSearch:
         return self.rest <= 0 or slowed
 
     def _challenge(self, window: Stretch, bounds: Bounds) -> None:
-        # Threads that keep about one core busy between them are probably passing the GIL around.
-        one_core = bounds.width == 1 or (
-            self.width is None and window.cpu < ONE_CORE * window.seconds
-        )
-        if not self.rivals and one_core and _only_waits(window, bounds):
+        if not self.rivals and bounds.width == 1 and _only_waits(window, bounds):
             self.best = self.width = 0
             return
         if not self.rivals:
