@@ -13,6 +13,7 @@ from aioloader._rng import torch_draws
 from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._workers.kinds import THREAD_SAFE
 
+_INTERPRETERS = "InterpreterPoolExecutor"
 _SERVICES = (THREAD_SAFE | {"aioloader"}) - {"multiprocessing", "threading"}
 """Packages whose threads serve the whole process, whoever happens to start them."""
 
@@ -38,7 +39,9 @@ def _run_once(thread: threading.Thread, run: Callable[[], object]) -> None:
 
 def _submit(original: Any, pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A pool may serve several workers and the trainer, so each task is bound and no thread."""
-    return original(pool, _bound(fn) if _is_in_worker() else fn, *args, **kwargs)
+    # A pool of sub-interpreters derives from this class, and must be able to pickle its tasks.
+    binds = _is_in_worker() and all(k.__name__ != _INTERPRETERS for k in type(pool).__mro__)
+    return original(pool, _bound(fn) if binds else fn, *args, **kwargs)
 
 
 def _is_in_worker() -> bool:
