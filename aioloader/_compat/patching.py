@@ -47,7 +47,8 @@ def redirect(function: Any, replacement: Callable[..., Any]) -> None:
     )
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
-    template = _async_trampoline if inspect.iscoroutinefunction(function) else _trampoline
+    template: Any = _async_trampoline if inspect.iscoroutinefunction(function) else _trampoline
+    template = _yielding_trampoline if inspect.isgeneratorfunction(function) else template
     function.__wrapped__ = original
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_to": (replacement, original)}
     function.__code__ = template.__code__.replace(
@@ -58,6 +59,10 @@ def redirect(function: Any, replacement: Callable[..., Any]) -> None:
 
 def _trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
     return _to[0](_to[1], *args, **kwargs)
+
+
+def _yielding_trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
+    yield from _to[0](_to[1], *args, **kwargs)
 
 
 async def _async_trampoline(*args: Any, _to: Any, **kwargs: Any) -> Any:
