@@ -29,7 +29,13 @@ def _start(original: Any, thread: threading.Thread) -> None:
         starters = (getattr(target, "__module__", None), type(thread).__module__)
         if _SERVICES.isdisjoint(str(module).partition(".")[0] for module in starters):
             vars(thread)["run"] = functools.partial(_run_once, thread, _bound(thread.run))
-    original(thread)
+        # On free-threaded Python a thread inherits its starter's context, and may outlive the call.
+        variables = copy_context()
+        variables.run(IDENTITY.set, None)
+        variables.run(RNG_CONTEXT.set, None)
+        variables.run(original, thread)
+    else:
+        original(thread)
 
 
 def _run_once(thread: threading.Thread, run: Callable[[], object]) -> None:

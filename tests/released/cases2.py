@@ -1,8 +1,8 @@
 """The loaders on record from the second release. Stored pickles name these functions."""
 
-import gzip
 import io
 import tarfile
+import zlib
 
 from aioloader import AioLoader, Budget, Mix, Pack, Shuffle, Stage
 from aioloader.datasets import Shards
@@ -28,7 +28,7 @@ def write_files(folder):
     for name, numbers in (FILES | {"all": range(11)}).items():
         lines = b"".join(b"%d\n" % number for number in numbers)
         (folder / f"{name}.jsonl").write_bytes(lines)
-        (folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines, 0, mtime=0))
+        (folder / f"{name}.jsonl.gz").write_bytes(zlib.compress(lines, 0, wbits=31))
         with tarfile.open(folder / f"{name}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
             for number in numbers:
                 member = tarfile.TarInfo(f"{number}.txt")
