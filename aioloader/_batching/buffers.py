@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-LARGE_BYTES = 1 << 20
-"""Smaller batches are left to the allocator."""
+from aioloader._util.sizes import LARGE_BYTES
 
 LARGE_ROW_BYTES = 1 << 16
 """Moving a smaller tensor by itself costs more than it saves."""

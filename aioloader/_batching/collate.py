@@ -13,7 +13,6 @@ from torch.utils.data import TensorDataset
 from torch.utils.data._utils import collate as stock
 
 from aioloader._batching.buffers import (
-    LARGE_BYTES,
     LARGE_ROW_BYTES,
     Buffers,
     Rows,
@@ -29,7 +28,7 @@ from aioloader._options import Options
 from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._shape import is_plain_subset
 from aioloader._util.seeds import derive
-from aioloader._util.sizes import size_of
+from aioloader._util.sizes import LARGE_BYTES, size_of
 
 _STOCK: dict[Any, Callable[..., Any]] = {
     torch.Tensor: stock.collate_tensor_fn,

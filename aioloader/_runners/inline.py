@@ -5,7 +5,6 @@ from contextvars import copy_context
 from time import perf_counter, thread_time
 from typing import Any
 
-from aioloader._batching.buffers import LARGE_BYTES
 from aioloader._compat import thread_state
 from aioloader._engine.protocols import Worker
 from aioloader._engine.queue import StageQueue
@@ -13,6 +12,7 @@ from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.work import Job, Outcome
 from aioloader._rng import torch_draws
 from aioloader._rng.contexts import RNG_CONTEXT
+from aioloader._util.sizes import LARGE_BYTES
 from aioloader._workers.state import WorkerState
 
 

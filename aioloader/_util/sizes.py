@@ -21,6 +21,9 @@ from torch import Tensor, strided
 
 from aioloader._util.tree import fields_of
 
+LARGE_BYTES = 1 << 20
+"""A batch of this size or more is made in a buffer that is reused."""
+
 _NUMBERS = frozenset({int, float, bool})
 _NUMBER_BYTES = 28
 _STRINGS = frozenset({bytes, str, bytearray})

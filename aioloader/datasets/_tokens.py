@@ -14,10 +14,11 @@ import torch
 from obstore.store import ObjectStore
 from torch.utils.data import Dataset
 
-from aioloader._batching.buffers import LARGE_BYTES, Buffers
+from aioloader._batching.buffers import Buffers
 from aioloader._batching.collate import Gatherable
 from aioloader._options import check_int
 from aioloader._shape import Retrying
+from aioloader._util.sizes import LARGE_BYTES
 from aioloader.datasets._cache import Cache
 from aioloader.datasets._files import File, Version
 from aioloader.datasets._outages import RETRY_FOR, Patience
