@@ -6,8 +6,8 @@ import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter, thread_time
-from typing import Any, NamedTuple, cast
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -73,7 +73,6 @@ class Pass:
         self._lockstep: ranks.Lockstep | None = None
         self._leaks: LeakWatch | None = None
         self._next_leak_check = 0.0
-        self._step_began: tuple[float, float] | None = None
 
     def unstarted_cursor(self) -> Cursor | None:
         """The cursor to save for a pass that has begun to draw but has delivered nothing."""
@@ -89,9 +88,7 @@ class Pass:
     def start(self, wake: Callable[[], None]) -> None:
         """Plan the epoch and begin to read now, and not at the first `poll`."""
         try:
-            self._start(wake, None, blocking=True).pipeline.look_ahead(
-                self._steps_left(self._progress)
-            )
+            self._start(wake, None, blocking=True).look_ahead(self._steps_left(self._progress))
         except BaseException:
             self.abort()
             raise
@@ -109,9 +106,7 @@ class Pass:
             self.cursor.advance(self._failed)
             self._progress, self._failed = self._failed, None
         self.cursor.begin_read()
-        if run.monitor is not None and self._step_began is not None:
-            wall, cpu = self._step_began
-            run.monitor.tuner.note_step(perf_counter() - wall, thread_time() - cpu)
+        run.note_step_ended()
 
     def poll(
         self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None, blocking: bool
@@ -145,13 +140,12 @@ class Pass:
 
     def patience(self) -> float:
         """How long the consumer may wait before it polls again."""
-        deadline = self.run.pipeline.deadline() if self.run else None
-        return math.inf if deadline is None else max(0.0, deadline - perf_counter())
+        return self.run.patience() if self.run else math.inf
 
     def end_wait(self) -> None:
         """Call when the consumer stops waiting without a batch."""
         if self.run is not None:
-            self.run.scheduler.end_wait()
+            self.run.end_wait()
 
     def _plan(self) -> Cursor:
         spec, epochs = self.spec, self._epochs
@@ -189,7 +183,7 @@ class Pass:
             epochs.dataset_epoch,
         )
         self.run = run = Run(spec, opening, self._resources, wake, self._latest.spans, blocking)
-        self._latest.follow(run.scheduler.meters, run.scheduler.lock)
+        run.report_to(self._latest)
         self._watch_for_leaks()
         run.start(loop)
         if options.progress and cursor.rank == 0 and _global_rank() == 0 and self._bar is None:
@@ -253,15 +247,10 @@ class Pass:
 
     def _next(self, run: Run) -> Offer | Signal | BaseException | None:
         """Return an error that iteration can go on after, or `None` to be asked again."""
-        scheduler, left = run.scheduler, self._steps_left(self._progress)
         self._watch_for_leaks()
-        batch = run.pipeline.poll(self._progress, left) if left > 0 else Signal.END
-        if batch is not Signal.WAIT:  # until then, a serial read may have its own filters in place
-            run.issue_warnings()
+        batch = run.poll(self._progress, self._steps_left(self._progress))
         if isinstance(batch, Batch):
             return self._accept(run, batch)
-        if scheduler.fatal is not None:
-            raise cast(BaseException, scheduler.take_fatal())
         if self._resources.released or (run.stopped and not self._exhausted):
             self._closed = True
         elif batch is Signal.END or self._exhausted:
@@ -272,18 +261,17 @@ class Pass:
 
     def _accept(self, run: Run, batch: Batch) -> Offer | BaseException | None:
         assert self.cursor is not None
-        meters = run.scheduler.meters
         if self._leaks is not None:
             leaks, self._leaks = self._leaks, None
-            self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (meters.batches > 2)
+            self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (run.meters.batches > 2)
             self._latest.note_leak(leaks.report())
         source, held, errors, steps, serial, contents = batch.progress
         errors += complaints.count(batch.skipped) if batch.skipped else 0
         error = described(batch.error) if batch.error else self._account(run, batch, errors)
-        value, placement = batch.value, run.collating.placement
-        if placement.active and error is None:
+        value = batch.value
+        if error is None:
             try:
-                value = placement.receive(value)
+                value = run.receive(value)
             except Exception as failure:
                 error = annotated(failure, f"while moving batch {steps} to its device")
         # A stage's error takes one sample with it, and any other a whole batch.
@@ -295,25 +283,17 @@ class Pass:
             return error
         self._progress = progress
         left = self._steps_left(progress)
-        run.pipeline.look_ahead(left)
+        run.look_ahead(left)
         if batch.empty:
             self.cursor.advance(progress)
             self.cursor.begin_read()
             return None
         self._commit()
-        meters.note_batch(batch.samples)
-        if placement.looks_ahead and left:
-            placement.send_ahead(run.pipeline.upcoming())
+        self._exhausted = run.note_delivered(batch.samples, left)
         if self._lengths.promised is not None:
             self._warn_of_excess(progress, self._lengths.promised)
         if self._bar is not None:
             self._bar.advance()
-        if run.pipeline.drained or not left:
-            self._exhausted = True
-            run.finish()  # Frameworks often never ask for the batch after the last.
-        if run.monitor is not None:
-            run.monitor.tuner.note_batch()
-        self._step_began = (perf_counter(), thread_time()) if meters.gil_bound else None
         return Offer(value, self.cursor, progress)
 
     def _account(self, run: Run, batch: Batch, errors: int) -> BaseException | None:
@@ -321,10 +301,10 @@ class Pass:
         self._barren = self._barren + len(batch.skipped) if batch.empty else 0
         if not batch.skipped:
             return None
-        options, sampling, meters = self.spec.options, self.spec.sampling, run.scheduler.meters
+        options, sampling, meters = self.spec.options, self.spec.sampling, run.meters
         complaints.log(batch.skipped, meters)
         if sampling.endless:
-            check_fruitful(self._barren, run.pipeline.source, "errors have dropped")
+            check_fruitful(self._barren, run.source, "errors have dropped")
         in_step = sampling.world > 1 and sampling.even and not (sampling.endless or sampling.layout)
         if options.max_errors is not None and errors > options.max_errors:
             error = complaints.too_many(errors, options.max_errors, meters)
@@ -371,7 +351,7 @@ class Pass:
         if spent:
             epochs.commit(self.cursor, False)
         epochs.finish(
-            self.cursor, handed_back, _carried(run.pipeline.source.progress) if run.carries else ()
+            self.cursor, handed_back, _carried(run.source.progress) if run.carries else ()
         )
         if spent and not chosen:
             # The state was saved after an epoch's last batch, so go on with the next epoch.
@@ -392,8 +372,7 @@ class Pass:
         """Signal the work to end. It may run inside a finaliser, on any thread."""
         self._closed = True
         if self.run is not None:
-            self.run.stop()
-            self.run.collating.placement.close()
+            self.run.close()
         self._close_bar()
 
     def _close_bar(self, finished: bool = False) -> None:

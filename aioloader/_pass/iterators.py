@@ -14,7 +14,6 @@ import anyio
 import anyio.lowlevel
 from torch.autograd import profiler
 
-from aioloader._engine.complaints import timed_out
 from aioloader._engine.protocols import Signal
 from aioloader._pass.delivery import Offer, Pass
 from aioloader._runners import pool
@@ -43,7 +42,7 @@ class _Handle:
 
     def _timed_out(self) -> RuntimeError:
         assert self._pass.run is not None
-        return timed_out(self._pass.run.scheduler, self._timeout)
+        return self._pass.run.timed_out(self._timeout)
 
 
 class Iterator(_Handle):

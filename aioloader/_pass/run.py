@@ -1,19 +1,23 @@
-"""Starts and stops the threads and tasks of one pass."""
+"""The threads, tasks and engine of one pass, behind the few calls that its consumer makes."""
 
 import asyncio
 import functools
+import math
 import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from aioloader._batching import collate
 from aioloader._compat import patching
+from aioloader._engine import complaints
 from aioloader._engine.admission import RunsOn
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.monitor import Monitor
+from aioloader._engine.pipeline import Batch
+from aioloader._engine.protocols import Signal, Source
 from aioloader._engine.scheduler import Scheduler
 from aioloader._engine.tuner import Tuner
 from aioloader._pass.advice import advice_for
@@ -22,7 +26,7 @@ from aioloader._pass.queues import MOST_THREADS, Queues, check_handles
 from aioloader._pass.resources import Resources
 from aioloader._pass.spec import Spec
 from aioloader._plan import libraries, own_state
-from aioloader._plan.cursor import ReaderMark, readers_differ
+from aioloader._plan.cursor import Progress, ReaderMark, readers_differ
 from aioloader._runners import pool
 from aioloader._runners.consumer import HelpingConsumer, WorkersInTurn
 from aioloader._runners.inherited import Inherited
@@ -31,6 +35,7 @@ from aioloader._runners.pool import Thread
 from aioloader._runners.tasks import TaskRunner
 from aioloader._runners.threads import ThreadRunner, WorkerConfig
 from aioloader._shape import retry_counter
+from aioloader._stats.latest import LatestPass
 from aioloader._stats.meters import Meters, Span
 from aioloader._workers.isolation import Isolation, UserFunction, Work
 from aioloader._workers.state import WorkerState
@@ -52,6 +57,7 @@ class Run:
         self._spec, self._resources, self._pid = spec, resources, os.getpid()
         self.stopped = self._told_all = False
         self._routing = object()
+        self._step_began: tuple[float, float] | None = None
         began = perf_counter()
         self._pool, self._isolation, self._lasting = resources.threads(
             self,
@@ -89,14 +95,16 @@ class Run:
         """The readers' copies of the dataset go on into the next pass."""
         self._queues = queues = Queues(spec, isolation, self._resources)
         assembly = Assembly(spec, opening, queues, readers, self._resources)
-        self.collating = assembly.collating
+        self._buffers, self._placement = assembly.collating.buffers, assembly.collating.placement
         advice = advice_for(spec, isolation.serial, bool(readers))
         substitutes = opening.units.substitutes if opening.units else ()
+        retries = retry_counter(spec.dataset)
+        self.meters = Meters(began, options.max_buffer_bytes, advice, spans, retries)
         self.scheduler = scheduler = Scheduler(
             assembly.lookaheads,
             queues.all,
             ErrorPolicy(options, opening.cursor.key, substitutes),
-            Meters(began, options.max_buffer_bytes, advice, spans, retry_counter(spec.dataset)),
+            self.meters,
             wake,
         )
         isolation.follow_consumer(functools.partial(_waiting_since, weakref.ref(scheduler)))
@@ -112,18 +120,18 @@ class Run:
         if blocking and not own and (helped := queues.helped()):
             self._helper = HelpingConsumer(scheduler, helped, config)
         inline = self._inline if own else self._helper
-        self.pipeline = assembly.pipeline(scheduler, inline.work if inline else None)
+        self._pipeline = assembly.pipeline(scheduler, inline.work if inline else None)
         self._on_threads = queues.at(RunsOn.THREADS, RunsOn.EXECUTOR)
         self._threads = ThreadRunner(scheduler, self._on_threads, self._pool, config)
         self._tasks: TaskRunner | None = None
-        self.monitor: Monitor | None = None
+        self._monitor: Monitor | None = None
         self._monitor_thread: Thread | None = None
         waits = options.retries or any(f.settings.retries for f in spec.functions)
         if waits or any(queue.pacer or queue not in own for queue in queues.all):
             polls = any(function.yields for function in spec.functions)
             tuner = Tuner(scheduler, queues.cores, queues.search(), perf_counter())
-            self.monitor = Monitor(options, scheduler, tuner, polls)
-            self._monitor_thread = Thread("monitor", self.monitor.run, self._resources.holder)
+            self._monitor = Monitor(options, scheduler, tuner, polls)
+            self._monitor_thread = Thread("monitor", self._monitor.run, self._resources.holder)
 
     def start(self, callers_loop: asyncio.AbstractEventLoop | None) -> None:
         scheduler, options = self.scheduler, self._spec.options
@@ -161,15 +169,67 @@ class Run:
         self.scheduler.begin_wait()
         self._isolation.note_asked()
 
-    def issue_warnings(self) -> None:
-        self._isolation.precautions.issue_warnings()
+    def poll(self, progress: Progress, most: float) -> Batch | Signal:
+        """Take the batch after `progress` if it is ready. No more than `most` are still wanted."""
+        batch = self._pipeline.poll(progress, most) if most > 0 else Signal.END
+        if batch is not Signal.WAIT:  # Until then, a serial read may have its own filters in place.
+            self._isolation.precautions.issue_warnings()
+        if not isinstance(batch, Batch) and (fatal := self.scheduler.take_fatal()) is not None:
+            try:
+                raise fatal
+            finally:
+                del fatal  # The traceback holds this frame.
+        return batch
+
+    def receive(self, value: Any) -> Any:
+        """The batch `value` as the consumer may use it, on its device."""
+        return self._placement.receive(value) if self._placement.active else value
+
+    def look_ahead(self, most: float) -> None:
+        self._pipeline.look_ahead(most)
+
+    def note_delivered(self, samples: int, left: float) -> bool:
+        """Return whether that batch was the last, in which case the run has been finished."""
+        self.meters.note_batch(samples)
+        if self._placement.looks_ahead and left:
+            self._placement.send_ahead(self._pipeline.upcoming())
+        if last := self._pipeline.drained or not left:
+            self.finish()  # Frameworks often never ask for the batch after the last.
+        if self._monitor is not None:
+            self._monitor.tuner.note_batch()
+        self._step_began = (perf_counter(), thread_time()) if self.meters.gil_bound else None
+        return last
+
+    def note_step_ended(self) -> None:
+        """The consumer has come back for another batch."""
+        if self._monitor is not None and self._step_began is not None:
+            wall, cpu = self._step_began
+            self._monitor.tuner.note_step(perf_counter() - wall, thread_time() - cpu)
+
+    def patience(self) -> float:
+        """How long the consumer may wait before it polls again."""
+        deadline = self._pipeline.deadline()
+        return math.inf if deadline is None else max(0.0, deadline - perf_counter())
+
+    def end_wait(self) -> None:
+        self.scheduler.end_wait()
+
+    def timed_out(self, seconds: float) -> RuntimeError:
+        return complaints.timed_out(self.scheduler, seconds)
+
+    def report_to(self, latest: LatestPass) -> None:
+        latest.follow(self.meters, self.scheduler.lock)
+
+    @property
+    def source(self) -> Source:
+        return self._pipeline.source
 
     def finish(self) -> None:
         """Stop once the last batch has been made, and report what the workers have left behind."""
         if not self.stopped:
             self.stop()
             self._isolation.end_pass()
-            self.issue_warnings()
+            self._isolation.precautions.issue_warnings()
 
     def recover(self) -> None:
         """Called by the consumer after an exception, which may have come from a signal."""
@@ -178,13 +238,18 @@ class Run:
         if self._helper is not None:
             self._helper.recover()
 
+    def close(self) -> None:
+        """Stop, and let go of the batches that are on their way to a device."""
+        self.stop()
+        self._placement.close()
+
     def stop(self) -> None:
         """Signal everything to end. It never waits, and may run inside a finaliser."""
         if self._told_all or self._pid != os.getpid():
             return
         self.stopped = True
         scheduler = self.scheduler
-        scheduler.meters.end(perf_counter())
+        self.meters.end(perf_counter())
         scheduler.stop()
         self._isolation.note_asked()
         self._threads.stop()
@@ -192,15 +257,15 @@ class Run:
             self._helper.stop()
         if self._tasks is not None:
             self._tasks.stop()
-        if self.monitor is not None:
-            self.monitor.wake()
+        if self._monitor is not None:
+            self._monitor.wake()
         if not self._lasting:
             self._pool.dismiss()
             self._isolation.release()
         elif scheduler.fatal is not None:
             self._resources.forget_threads()
-        self.collating.buffers.close()
-        self.pipeline.close()
+        self._buffers.close()
+        self._pipeline.close()
         if self._spec.options.patched:
             self._isolation.precautions.forget_variables()
         patching.release(self._routing)

@@ -39,8 +39,8 @@ class CallHook:
         """The id of the frame of an import or a finaliser, which is no part of the call."""
         self._collecting = {id(getattr(each, "__code__", None)) for each in gc.callbacks}
         self.process_calls = process.Calls()
-        self.configured: set[int] = set()
-        """The ids of the tokenizers whose length limit or padding, which is native, was set."""
+        self.configured: list[tuple[int, str]] = []
+        """Each has a tokenizer's id, and which of its native settings was changed."""
         self.error: Exception | None = None
         """An error of the hook's own, which must not reach the user's code."""
 
@@ -81,7 +81,7 @@ class CallHook:
             if isinstance(owner, io.IOBase):
                 self.process_calls.note_file(owner)
             elif arg.__name__ in _TOKENIZER_SETTERS:
-                self.configured.add(id(owner))
+                self.configured.append((id(owner), arg.__name__.partition("_")[2]))
             if self._owner_of(frame) == _USERS:
                 self._note_users_call(frame, f"{arg.__module__}.{arg.__name__}")
 

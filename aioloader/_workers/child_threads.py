@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any
 
 from aioloader._compat import patching, thread_state
@@ -13,7 +13,6 @@ from aioloader._rng import torch_draws
 from aioloader._rng.contexts import RNG_CONTEXT, RngContext
 from aioloader._workers.kinds import THREAD_SAFE
 
-_INTERPRETERS = "InterpreterPoolExecutor"
 _SERVICES = (THREAD_SAFE | {"aioloader"}) - {"multiprocessing", "threading"}
 """Packages whose threads serve the whole process, whoever happens to start them."""
 
@@ -28,12 +27,9 @@ def _start(original: Any, thread: threading.Thread) -> None:
         target = getattr(thread, "_target", None)
         starters = (getattr(target, "__module__", None), type(thread).__module__)
         if _SERVICES.isdisjoint(str(module).partition(".")[0] for module in starters):
-            vars(thread)["run"] = functools.partial(_run_once, thread, _bound(thread.run))
+            vars(thread)["run"] = functools.partial(_run_once, thread, _Bound(thread.run))
         # On free-threaded Python a thread inherits its starter's context, and may outlive the call.
-        variables = copy_context()
-        variables.run(IDENTITY.set, None)
-        variables.run(RNG_CONTEXT.set, None)
-        variables.run(original, thread)
+        _context_of(None, None).run(original, thread)
     else:
         original(thread)
 
@@ -45,25 +41,32 @@ def _run_once(thread: threading.Thread, run: Callable[[], object]) -> None:
 
 def _submit(original: Any, pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A pool may serve several workers and the trainer, so each task is bound and no thread."""
-    # A pool of sub-interpreters derives from this class, and must be able to pickle its tasks.
-    binds = _is_in_worker() and all(k.__name__ != _INTERPRETERS for k in type(pool).__mro__)
-    return original(pool, _bound(fn) if binds else fn, *args, **kwargs)
+    return original(pool, _Bound(fn) if _is_in_worker() else fn, *args, **kwargs)
 
 
 def _is_in_worker() -> bool:
     return IDENTITY.get() is not None or RNG_CONTEXT.get() is not None
 
 
-def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
-    context = RNG_CONTEXT.get()
-    return functools.partial(_call, IDENTITY.get(), context and context.for_thread(), function)
-
-
-def _call(
-    identity: Identity | None, draws: RngContext | None, function: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _context_of(identity: Identity | None, draws: RngContext | None) -> Context:
     variables = copy_context()
     variables.run(IDENTITY.set, identity)
     variables.run(RNG_CONTEXT.set, draws)
-    with torch_draws.switched_on(bool(draws and draws.routed)), thread_state.single_threaded():
-        return variables.run(function, *args, **kwargs)
+    return variables
+
+
+class _Bound:
+    """Calls a function as the worker that made this object, on whichever thread."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._identity = function, IDENTITY.get()
+        self._draws = (context := RNG_CONTEXT.get()) and context.for_thread()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        routed = bool(self._draws and self._draws.routed)
+        with torch_draws.switched_on(routed), thread_state.single_threaded():
+            return _context_of(self._identity, self._draws).run(self._function, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker exists in this interpreter alone, so a task that is sent away goes unbound."""
+        return functools.partial, (self._function,)

@@ -14,6 +14,7 @@ import torch
 
 from aioloader._compat.libraries import copy_tokenizer
 from aioloader._workers import audit, data, disposal, guards, kinds, loans, memory, parts, walking
+from aioloader._workers.additions import Additions
 from aioloader._workers.kinds import ATOMS, Kind, kind_of
 from aioloader._workers.memos import Memos, Use
 from aioloader._workers.precautions import Precautions
@@ -61,8 +62,7 @@ class Copy:
         """The ids of the twins that hold nothing that needs a copy."""
         self.lenders: dict[int, guards.Lender] = {}
         self.views: list[View] = []
-        self.tallies: list[tuple[Any, Any, Any]] = []
-        """Each has a counter, what it held at first, and the worker's copy."""
+        self.additions = Additions(policy.memos)
         self.uncopied: list[Any] = []
         """Large data that workers may read directly, and that must therefore be audited."""
         self._on_unsafe: Callable[[Any], None] | None = None
@@ -70,7 +70,6 @@ class Copy:
         self._lending = False
         self._loans: loans.Loans | None = None
         self._unsettled: list[Callable[[], None]] = []
-        self._stored: dict[int, View] = {}
         self.tensors_lent = 0
         self.has_written = False
         """Whether a job has changed data that it was lent."""
@@ -172,16 +171,16 @@ class Copy:
             return self._view(value)
         is_new, twin = id(value) not in self._twins, self.of(value)
         if use is Use.COUNTER and is_new and self._template and type(twin) is type(value):
-            self.tallies.append((original, value.copy(), twin))
+            self.additions.note_counter(original, value.copy(), twin)
         return twin
 
     def _view(self, value: Any) -> Any:
         if self._template is None:
             return self._twins.setdefault(id(value), value)
         if id(value) not in self._twins:
-            self.views += [self._adopt(value, VIEWS[type(value)](value, self))] * (
-                not self._lending
-            )
+            view = self._adopt(value, VIEWS[type(value)](value, self))
+            if not self._lending:
+                self.views.append(view)
         return self._twins[id(value)]
 
     def _container(self, value: Any) -> Any:
@@ -220,9 +219,8 @@ class Copy:
 
     def _function(self, value: Any) -> Any:
         kind = type(value)
-        if (
-            kind is kinds.CACHE
-        ):  # Results are shared, but not the dataset that a method is bound to.
+        if kind is kinds.CACHE:
+            # Results are shared, but not the dataset that a method is bound to.
             bound = self.of(value.__wrapped__)
             fresh = bound is not value.__wrapped__
             return self._adopt(value, fresh_cache(value, bound) if fresh else value)
@@ -297,7 +295,8 @@ class Copy:
         return self._adopt(value, data.with_cells(value, self.of))
 
     def _leave_uncopied(self, value: Any) -> Any:
-        self.uncopied += [value] * (not self._lending)
+        if not self._lending:
+            self.uncopied.append(value)
         return value
 
     def _image(self, image: Any) -> Any:
@@ -377,7 +376,7 @@ class Copy:
         self._unsettled.append(settle)
 
     def note_stored(self, view: View) -> None:
-        self._stored[id(view)] = view
+        self.additions.note_stored(view)
 
     def replace(self, stand_in: Any, real: Any) -> None:
         """Put `real` wherever the worker's objects hold `stand_in`."""
@@ -418,29 +417,10 @@ class Copy:
             self._unsettled.pop()()
         if self._loans is not None:
             self._end_loans(keep=self._loans.are_changed())
-        if self._stored:
-            self._publish(publishes and not self.has_written)
-
-    def _publish(self, allowed: bool) -> None:
-        views, self._stored = list(self._stored.values()), {}
-        found = [view._entries() for view in views]
-        allowed = allowed and None not in found and not any(v._is_changed() for v in self.views)
-        allowed = allowed and not any(lender.is_private for lender in self.lenders.values())
-        if allowed and self.memos is not None:
-            self.memos.publish(entry for entries in found for entry in entries or ())
-        for view in views:
-            view._end_job(allowed)
-
-    def hand_in_counts(self, allowed: bool) -> None:
-        """Add what the worker has counted since the last call to the originals."""
-        counting = [view for view in self.views if view._counts and view._copy is None]
-        tallies = self.tallies + [(view._source, {}, view._own) for view in counting]
-        for counter, before, own in tallies:
-            if allowed and self.memos is not None:
-                self.memos.add(counter, before, own)
-            before.update(own)
-        for view in counting:
-            view._own.clear()
+        if self.additions.stored:
+            changed = any(view._is_changed() for view in self.views)
+            changed = changed or any(lender.is_private for lender in self.lenders.values())
+            self.additions.publish(publishes and not (self.has_written or changed))
 
     def disarm_with(self, user: object) -> None:
         """Keep a template's twins from running `__del__`, once `user` has gone."""
@@ -454,7 +434,7 @@ class Copy:
         ]
         twins += [view._own for view in self.views]
         self._twins, self._sources, self._blocks, self.lenders, self.views = {}, {}, {}, {}, []
-        self._loans, self._unsettled, self._stored, self.tallies = None, [], {}, []
+        self._loans, self._unsettled, self.additions = None, [], Additions(None)
         self._on_unsafe = None
         disposal.dispose(twins)
 

@@ -1,6 +1,7 @@
 """What a function is to its pass, and what its observed calls have shown."""
 
 import sys
+from collections import Counter
 from typing import Any, NamedTuple
 
 from aioloader._rng import contexts
@@ -60,7 +61,8 @@ class Knowledge:
         self.locks = hazards.lock_names(places)
         self.consumes = history.is_consumable(places)
         self.written_files: set[str] = set()
-        self.configured: set[int] = set()
+        self.configured: Counter[tuple[int, str]] = Counter()
+        """How often each setting of a tokenizer has been changed. Once is only its set-up."""
         self.watched: list[Variable] = []
         """The variables that are looked at around every job."""
         self.aliases = self.detaches = self.lends = False

@@ -116,7 +116,7 @@ class Observation:
         own = self._own_changes()
         alone = self._alone and role.compares and state.isolation.consumer_waiting() is not None
         if role.compares and not self._precautions.is_serial(role.name):
-            state.settings.enter()
+            state.globals.settings.enter()
         self._inspection = inspection = Inspection(
             known.variables,
             state.isolation.policy,
@@ -195,15 +195,16 @@ class Observation:
                 self._precautions.read_on_demand()
             found = []
         calls = inspection.hook.process_calls
-        process = calls.hazards(known.written_files) | (state.settings.changes() if waited else {})
+        settings = state.globals.settings
+        process = calls.hazards(known.written_files) | (settings.changes() if waited else {})
         known.written_files = calls.written if calls.written else known.written_files
         if not self._precautions.is_serial(role.name):
-            state.settings.leave() if process and waited else state.settings.forget()
+            settings.leave() if process and waited else settings.forget()
         found += [Hazard(cause, fix) for cause, fix in process.items()]
         if found and self._alone and not role.in_place:
             self._result = data.detached(result)  # It may be a part of what is now undone.
             known.note_aliases()
-            state.take_over(judge.findings)
+            state.globals.take_over(judge.findings)
             judge.findings.clear()
         serialise(known, found, late=not self._alone)
         known.watched = [
@@ -214,8 +215,8 @@ class Observation:
         ]
 
     def _unsafe(self, inspection: Inspection) -> Iterable[Hazard]:
-        again = inspection.hook.configured & self._known.configured
-        self._known.configured |= inspection.hook.configured
+        self._known.configured.update(inspection.hook.configured)
+        again = {key for (key, _), times in self._known.configured.items() if times > 1}
         for place in inspection.places if again else ():
             if id(place.value) in again:
                 yield Hazard(f"{place.path} is given other settings by each call", KEEP_IT)

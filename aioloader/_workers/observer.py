@@ -135,7 +135,7 @@ class Observer:
             if due:
                 state.audit()
             if self.serial:
-                with self._turn, state.swapped_in():
+                with self._turn, state.globals.swapped_in():
                     result = self._call(state, function, args, due)
             else:
                 result = self._call(state, function, args, due)

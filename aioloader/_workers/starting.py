@@ -25,7 +25,7 @@ def observe_init(state: "WorkerState", init: Callable[[int], Any], worker: int) 
     own = OwnChanges(Place(state.dataset, "dataset"), state.copy, marks_numbers=False)
     waiting = isolation.consumer_waiting()
     inspection = Inspection(variables, isolation.policy, own.before, False, False, lambda _: False)
-    with state.swapped_in():
+    with state.globals.swapped_in():
         known = [v for v in variables.found.values() if v.compared and waiting is not None]
         inspection.begin(
             [(v.holder, v.key) for v in known if v.identity not in precautions.swapped]
@@ -35,17 +35,17 @@ def observe_init(state: "WorkerState", init: Callable[[int], Any], worker: int) 
         finally:
             waited = waiting is not None and waiting == isolation.consumer_waiting()
             findings = inspection.end(compares=waited)
-        settings = state.settings.changes() if waited else {}
+        settings = state.globals.settings.changes() if waited else {}
         if not (waited or precautions.serial):
-            state.settings.keep_only_filters()
-    state.settings.scope_filters()
+            state.globals.settings.keep_only_filters()
+    state.globals.settings.scope_filters()
     own.end()
     if any(map(belongs_to_thread, (*own.places, *inspection.places))):
         precautions.bind_to_threads()
     personal = _personal(inspection, findings, worker, precautions.swapped)
     for finding in sorted(personal, key=lambda f: not walking.unsafe_in(f.change.after, ""))[:1]:
         precautions.make_serial(EVERYTHING, f"{finding.path} is set for each worker", _FIX)
-    state.take_over(personal)
+    state.globals.take_over(personal)
     calls = inspection.hook.process_calls.found if settings else {}
     for cause, fix in (calls | settings).items():
         if not process.is_about_filters(cause):

@@ -1,9 +1,8 @@
 """One worker's identity, objects and generators, and its way of calling the user's code."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from contextvars import Context
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aioloader._compat import thread_state
 from aioloader._compat.worker_info import IDENTITY, Identity
 from aioloader._rng.contexts import RNG_CONTEXT, Pool, RngContext, WorkerRngContext, routing, run_in
-from aioloader._workers import disposal, handles, kinds, parts, process, starting, walking
-from aioloader._workers.copies import Copy, fresh_cache
+from aioloader._workers import disposal, handles, kinds, process, starting, walking
+from aioloader._workers.copies import Copy
 from aioloader._workers.data import detached
 from aioloader._workers.history import Witness
-from aioloader._workers.inspection import Finding
 from aioloader._workers.knowledge import serialise
 from aioloader._workers.observation import is_about_writing, may_blame_stand_in
 from aioloader._workers.observer import Observer
 from aioloader._workers.precautions import EVERYTHING
 from aioloader._workers.routing import route_held
+from aioloader._workers.swapping import OwnGlobals
 from aioloader._workers.variables import Variable
 from aioloader._workers.walking import Place
 
@@ -44,7 +43,7 @@ class WorkerState:
         self._collate = isolation.options.collate_fn
         self.copy = Copy(isolation.policy, isolation.template)
         self.identity: Identity | None = None
-        self.settings = process.Settings()
+        self.globals = OwnGlobals(self.copy, self._precautions)
         self.dataset_epoch: int | None = None
         self.draws: RngContext | None = None
         """The worker's own generators, where it imitates a process. Samples then have none."""
@@ -59,13 +58,10 @@ class WorkerState:
         self._init_context: RngContext | None = None
         self._is_as_template = True
         self._calls: dict[str, int] = {}
-        self._variables: dict[Hashable, Any] = {}
-        """Its own values of the variables that are swapped in for its calls."""
-        self._displaced: list[tuple[Variable, Any]] | None = None
         self._caches: dict[int, Any] = {}
         self._audits: list[tuple[Observer, list[tuple[Variable, Any]], Any]] = []
         self._jobs, self._seconds, self._turns_taken = 0, 0.0, 0
-        self._trusts = self._blamed = self._takes_over = False
+        self._trusts = self._blamed = False
 
     # Beginning and ending
 
@@ -168,7 +164,9 @@ class WorkerState:
         """Add what the worker has counted to the originals. It does nothing during a job."""
         if self._in_use.acquire(blocking=False):
             try:
-                self.copy.hand_in_counts(not self._precautions.remembering)
+                self.copy.additions.hand_in_counts(
+                    self.copy.views, not self._precautions.remembering
+                )
             finally:
                 self._in_use.release()
 
@@ -192,8 +190,7 @@ class WorkerState:
             while self._caches:
                 self._caches.popitem()[1].cache_clear()
             self.copy.dispose()
-            disposal.dispose([self._variables])
-            self._variables.clear()
+            self.globals.dispose()
             if self.identity is not None:
                 self.identity.on_exit.close()
                 if self.identity.info.id == 0 and self.isolation.reads_original:
@@ -265,7 +262,7 @@ class WorkerState:
 
     def _meet_unsafe(self, value: Any) -> None:
         """An item of a long container is used in turn, from before its first use."""
-        if self._displaced is not None or self._takes_over:
+        if self.globals.in_use:
             return
         self.isolation.turn.acquire()
         self._turns_taken += 1
@@ -343,56 +340,6 @@ class WorkerState:
             function = function.args[2]
         fresh = functools.partial(Copy, isolation.policy._replace(memos=None), isolation.template)
         return Witness(self.copy, fresh, function, args, draws, root)
-
-    def take_over(self, findings: list[Finding]) -> None:
-        """Keep the changed variables for this worker, and give the trainer its own back."""
-        changed = {finding.variable: False for finding in findings}
-        changed |= {finding.variable: True for finding in findings if finding.rebinds}
-        for variable, is_new in changed.items():
-            value = variable.get()
-            self._variables[variable.identity] = value if is_new else self._own_value(value)
-            self._precautions.swap(variable.identity, variable)
-            if type(value) is kinds.CACHE:
-                value.cache_clear()
-        for finding in reversed(findings):
-            if finding.rebinds or not changed[finding.variable]:
-                finding.undo()
-        for variable in changed if self._displaced is not None else ():
-            self._swap_in(variable)
-
-    def _own_value(self, value: Any) -> Any:
-        if type(value) is kinds.CACHE:
-            return fresh_cache(value, value.__wrapped__)
-        try:
-            self._takes_over = True
-            return value if value is parts.ABSENT else self.copy.of(value)
-        finally:
-            self._takes_over = False
-
-    def _swap_in(self, variable: Variable) -> None:
-        assert self._displaced is not None
-        theirs = variable.get()
-        if variable.identity not in self._variables:
-            self._variables[variable.identity] = self._own_value(theirs)
-        self._displaced.append((variable, theirs))
-        variable.set(self._variables[variable.identity])
-
-    @contextlib.contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        """Put the worker's own settings and values of variables in place. Hold the turn."""
-        displaced: list[tuple[Variable, Any]] = []
-        self._displaced = displaced
-        try:
-            self.settings.enter()
-            for variable in self._precautions.swapped.values():
-                self._swap_in(variable)
-            yield
-        finally:
-            self._displaced = None
-            for variable, theirs in reversed(displaced):
-                self._variables[variable.identity] = variable.get()
-                variable.set(theirs)
-            self.settings.leave()
 
 
 def _with_real_data(state: WorkerState, observer: Observer, function: Any, *args: Any) -> Any:

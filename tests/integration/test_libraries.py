@@ -334,7 +334,11 @@ def test_webdataset(tmp_path):
 TOKENIZER = None
 
 
-def test_a_tokenizer_in_a_global_with_two_length_limits(tokenizer, monkeypatch):
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_tokenizer_in_a_global_with_two_length_limits(tokenizer, monkeypatch, slow):
+    if slow:  # Only two of a slow function's calls are observed at first.
+        monkeypatch.setattr("aioloader._workers.observer._SLOW", 0.0)
+
     def read(index):
         return encode(TOKENIZER, index), encode(TOKENIZER, 0)
 
