@@ -19,7 +19,7 @@ from aioloader._engine.pipeline import Batch
 from aioloader._engine.protocols import Signal
 from aioloader._pass.assembly import Opening
 from aioloader._pass.resources import Resources
-from aioloader._pass.run import Run
+from aioloader._pass.run import Run, isolate
 from aioloader._pass.spec import Spec
 from aioloader._plan import libraries, own_state, ranks
 from aioloader._plan.cursor import Cursor, Progress, SourceProgress
@@ -30,6 +30,7 @@ from aioloader._stats.bar import Bar
 from aioloader._stats.latest import LatestPass
 from aioloader._tuning import host
 from aioloader._util.errors import annotated, warn
+from aioloader._workers.isolation import Isolation
 
 _LEAK_CHECK_SECONDS = 0.25
 
@@ -67,6 +68,7 @@ class Pass:
         self._exhausted = False
         """The run was stopped because its last batch had been offered."""
         self._units: Units | None = None
+        self._isolation: Isolation | None = None
         self._failed: Progress | None = None
         self._barren = 0
         self._bar: Bar | None = None
@@ -84,6 +86,11 @@ class Pass:
             return self.cursor
         cursor = self._epochs.peek(sampling).fresh(self.spec.subject, self._seeds)
         return unopened(sampling, options, cursor)
+
+    def copy_dataset(self) -> None:
+        """Have new workers see the dataset as it is now, and not as it is at the start."""
+        if not self._resources.has_idle_workers:
+            self._isolation = isolate(self.spec, self._resources, self._epochs.dataset_epoch)
 
     def start(self, wake: Callable[[], None]) -> None:
         """Plan the epoch and begin to read now, and not at the first `poll`."""
@@ -182,7 +189,8 @@ class Pass:
             not epochs.completed,
             epochs.dataset_epoch,
         )
-        self.run = run = Run(spec, opening, self._resources, wake, self._latest.spans, blocking)
+        isolation, self._isolation, spans = self._isolation, None, self._latest.spans
+        self.run = run = Run(spec, opening, self._resources, wake, spans, blocking, isolation)
         run.report_to(self._latest)
         self._watch_for_leaks()
         run.start(loop)

@@ -55,6 +55,9 @@ class Iterator(_Handle):
     def __iter__(self) -> Self:
         return self
 
+    def _copy_dataset(self) -> None:
+        self._pass.copy_dataset()
+
     def _start(self) -> None:
         self._pass.start(self._wake)
 

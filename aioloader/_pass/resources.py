@@ -60,11 +60,16 @@ class Resources:
             self._interpreters = start_pool(size)
         return self._interpreters
 
+    @property
+    def has_idle_workers(self) -> bool:
+        """Whether persistent workers wait for the next pass."""
+        return self._persistent is not None and self._persistent[2].stopped
+
     def threads(
         self, run: Stoppable, persistent: bool, isolate: Callable[[], Isolation]
     ) -> tuple[ThreadPool, Isolation, bool]:
         """Return a pool for `run`, its isolation, and whether it outlasts the run."""
-        if not persistent or (self._persistent is not None and not self._persistent[2].stopped):
+        if not persistent or (self._persistent is not None and not self.has_idle_workers):
             return ThreadPool(self.holder), isolate(), False
         threads, isolation = (
             self._persistent[:2] if self._persistent else (ThreadPool(self.holder), isolate())

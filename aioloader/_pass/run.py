@@ -52,8 +52,12 @@ class Run:
         wake: Callable[[], None],
         spans: list[Span] | None,
         blocking: bool,
+        isolation: Isolation | None,
     ) -> None:
-        """`blocking`: the consumer's thread has nothing else to do while it waits."""
+        """`blocking`: the consumer's thread has nothing else to do while it waits.
+
+        `isolation` is given if the dataset has been copied already.
+        """
         self._spec, self._resources, self._pid = spec, resources, os.getpid()
         self.stopped = self._told_all = False
         self._routing = object()
@@ -62,7 +66,7 @@ class Run:
         self._pool, self._isolation, self._lasting = resources.threads(
             self,
             spec.options.persistent_workers,
-            functools.partial(_isolate, spec, resources, opening.dataset_epoch),
+            lambda: isolation or isolate(spec, resources, opening.dataset_epoch),
         )
         try:
             if spec.options.isolate_rng:
@@ -234,6 +238,7 @@ class Run:
     def recover(self) -> None:
         """Called by the consumer after an exception, which may have come from a signal."""
         self.scheduler.recover()
+        self._isolation.recover()
         self._inline.recover()
         if self._helper is not None:
             self._helper.recover()
@@ -283,7 +288,7 @@ class Run:
         return self._tasks is not None and not self._tasks.ended and self._tasks.loop.is_running()
 
 
-def _isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
+def isolate(spec: Spec, resources: Resources, epoch: int | None) -> Isolation:
     stages = [
         UserFunction(
             "the transform" if each.name == "transform" else f"the {each.name} stage",

@@ -151,6 +151,8 @@ class PatchedIterator(_BaseDataLoaderIter):
         self._num_yielded = 0
         self._twin._IterableDataset_len_called = loader._IterableDataset_len_called
         self._batches = self._begin(draws=first_iter or not loader.persistent_workers)
+        if self._num_workers:  # DataLoader forks before it reads the sampler, which may write.
+            self._batches._copy_dataset()
         if self._feed is not None and (self._num_workers or not first_iter):
             self._feed.open()
             self._feed.fill()

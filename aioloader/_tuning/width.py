@@ -14,7 +14,7 @@ UNLIMITED = 1 << 30
 
 _WINDOW_SECONDS = 0.035
 _WINDOW_BATCHES = 3
-_CLEAR = (2.0, 1.15, 1.0)
+_CLEAR = (1.4, 1.15, 1.0)
 """By what factor one, two or three pairs of windows must all agree, to settle a trial."""
 _PAIRS = 5
 _PRICE = 100
@@ -162,8 +162,7 @@ class WidthSearch:
         gain = ratio / handicap if rival < self.best else ratio * handicap / 1.02
         self.gains, self.baseline, self.width = (*self.gains, gain), None, self.best
         count, clear = len(self.gains), _CLEAR[min(len(self.gains), len(_CLEAR)) - 1]
-        wins = count > 1 and min(self.gains) > clear  # one baseline may have had a pause in it
-        if not (wins or max(self.gains) < 1 / clear or count == _PAIRS):
+        if not (min(self.gains) > clear or max(self.gains) < 1 / clear or count == _PAIRS):
             return
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
         if statistics.median(self.gains) > 1:

@@ -94,7 +94,7 @@ class Isolation:
         self._audit = Audit(self.template.uncopied, list(chain(*walks)), precautions)
         self._states: weakref.WeakSet[WorkerState] = weakref.WeakSet()
         self._fixed: dict[int, WorkerState] = {}
-        self._lock, self._asked = threading.Lock(), threading.Event()
+        self._lock, self._asked = threading.RLock(), threading.Event()
         self.consumer_waiting: Callable[[], float | None] = lambda: None
         """Gives when the consumer began to wait, or `None` if it is not waiting."""
 
@@ -252,11 +252,18 @@ class Isolation:
 
     def end_pass(self) -> None:
         """Called by the consumer, once every job has ended."""
-        with self._lock:
-            states = list(self._states)
-        for state in states:
+        for state in self._enlisted():
             state.hand_in_counts()
         self._audit.check()
+
+    def recover(self) -> None:
+        """Called by the consumer after an interrupt, which may have found it in any worker."""
+        for state in self._enlisted():
+            state.recover()
+
+    def _enlisted(self) -> list[WorkerState]:
+        with self._lock:
+            return list(self._states)
 
 
 def _unsafe_among(places: list[Place], awaited: set[int]) -> list[Place]:

@@ -10,6 +10,11 @@ from aioloader._util.errors import warn
 EVERYTHING = "all loading"
 """Stands for all of a loader's functions, in place of the name of one."""
 
+_CLEAN_READS = 1024
+_CHEAP_READ_SECONDS = 2e-3
+"""Large arrays lose their guards after so many reads without a write, if the work for
+each takes less than this. A guard costs up to 60 µs a read."""
+
 
 class Precautions:
     """Any thread may call its methods. What is gone through without a lock is replaced whole."""
@@ -39,6 +44,7 @@ class Precautions:
         """A worker uses something that belongs to its thread, so its calls must stay there."""
         self.trusts_arrays: bool | None = None
         """Whether large arrays are read without a stand-in. `None` until that is decided."""
+        self._clean_reads, self._clean_seconds = 0, 0.0
         self.observations: dict[object, str] = {}
         """What `check` reports, in the order in which it was seen."""
         self._first_handles: frozenset[str] | None = None
@@ -105,6 +111,15 @@ class Precautions:
 
     def bind_to_threads(self) -> None:
         self.thread_bound = True
+
+    def note_clean_reads(self, reads: int, seconds: float) -> None:
+        """A job of so many `seconds` has read through stand-ins, and has written nothing."""
+        with self._lock:
+            self._clean_reads += reads
+            self._clean_seconds += seconds
+            cheap = self._clean_seconds < self._clean_reads * _CHEAP_READ_SECONDS
+            if cheap and self._clean_reads > _CLEAN_READS:
+                self.trust_arrays(True)
 
     def trust_arrays(self, trusted: bool) -> None:
         """Once refused, trust is never given again."""

@@ -28,11 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_CLEAN_READS = 1024
-_CHEAP_READ_SECONDS = 2e-3
-"""Large arrays lose their guards after so many reads without a write, if the work for
-each takes less than this. A guard costs up to 60 µs a read."""
-
 
 class WorkerState:
     """It has the originals, until `become_worker`. One thread at a time may use it."""
@@ -60,7 +55,7 @@ class WorkerState:
         self._calls: dict[str, int] = {}
         self._caches: dict[int, Any] = {}
         self._audits: list[tuple[Observer, list[tuple[Variable, Any]], Any]] = []
-        self._jobs, self._seconds, self._turns_taken = 0, 0.0, 0
+        self._jobs = self._reads = self._turns_taken = 0
         self._trusts = self._blamed = False
 
     # Beginning and ending
@@ -236,8 +231,7 @@ class WorkerState:
         except Exception as error:
             self.isolation.give_up_copying(error)
         if began:
-            self._seconds += perf_counter() - began
-            self._review_guards()
+            self._review_guards(perf_counter() - began)
 
     def audit(self) -> None:
         while self._audits:
@@ -246,15 +240,16 @@ class WorkerState:
             if not observer.serial and (found := observer.knowledge.judge.audit(bindings, waited)):
                 serialise(observer.knowledge, [found], late=True)
 
-    def _review_guards(self) -> None:
+    def _review_guards(self, seconds: float) -> None:
         precautions, lenders = self._precautions, self.copy.lenders.values()
         if precautions.trusts_arrays is None and self.isolation.policy.trusts:
             reads = self.copy.tensors_lent + sum(lender.lent for lender in lenders)
             written = self.copy.has_written or any(lender.is_private for lender in lenders)
             if written or self.isolation.lends_arrays:
                 precautions.trust_arrays(False)
-            elif reads > _CLEAN_READS and self._seconds < reads * _CHEAP_READ_SECONDS:
-                precautions.trust_arrays(True)
+            else:
+                precautions.note_clean_reads(reads - self._reads, seconds)
+            self._reads = reads
         if self._trusts != (trusted := bool(precautions.trusts_arrays)):
             self._trusts = trusted
             for lender in list(lenders):

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import itertools
+import math
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import aioloader
 from aioloader import AioLoader, Mix, Shuffle
+from aioloader._engine import tuner
 from aioloader._tuning.limit import ConcurrencyLimit
 from aioloader._tuning.width import UNLIMITED
 from tests import widths
@@ -138,12 +140,15 @@ def test_a_worker_that_joins_late_is_told_the_epoch(monkeypatch):
 
 
 @pytest.mark.parametrize("patched", [False, True])
-def test_fixed_workers_that_take_turns_overlap_again_once_a_read_waits(inline, patched):
-    meet, threads = Meeting(3), set()
+def test_fixed_workers_that_take_turns_overlap_once_a_read_waits(inline, patched, monkeypatch):
+    meet, threads, usual = Meeting(3), set(), tuner._LONGEST_PREEMPTION
+    # On a busy machine, a pause in the first reads would pass for a wait.
+    monkeypatch.setattr(tuner, "_LONGEST_PREEMPTION", math.inf)
 
     def read(index):
         if index == 38:
             threads.add(threading.get_ident())
+            monkeypatch.setattr(tuner, "_LONGEST_PREEMPTION", usual)
         if index >= 40:
             meet()
         return index

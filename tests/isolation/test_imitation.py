@@ -58,6 +58,33 @@ def test_every_pattern(name, tmp_path):
             dataset.loop.close()
 
 
+class Counting:
+    """A sampler that counts the epochs in its dataset, at once or at the first index."""
+
+    def __init__(self, dataset, lazily):
+        self.dataset, self.lazily = dataset, lazily
+
+    def __iter__(self):
+        indices = self.indices()
+        return indices if self.lazily else iter(list(indices))
+
+    def indices(self):
+        self.dataset.epoch += 1
+        yield from range(COUNT)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("lazily", [False, True])
+def test_workers_begin_before_a_sampler_changes_the_dataset(lazily, persistent):
+    def run():
+        dataset = reading(lambda self, index: self.epoch, epoch=0)
+        return epochs(dataset, sampler=Counting(dataset, lazily), persistent_workers=persistent)
+
+    expected = run()
+    with aioloader.patch():
+        assert run() == expected
+
+
 class TorchStream(Stream, IterableDataset):
     pass
 

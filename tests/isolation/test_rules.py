@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from aioloader import AioLoader
-from aioloader._workers import inspection, state
+from aioloader._workers import inspection, precautions
 from tests.isolation.patterns import COUNT, pause, reading
 from tests.isolation.tools import Meeting, draws, global_states, samples
 from tests.support import Numbers, flat
@@ -52,8 +52,20 @@ def test_a_row_changed_in_a_rare_branch_through_a_view(ones, width):
 
 @pytest.fixture
 def trusting(monkeypatch):
-    monkeypatch.setattr(state, "_CLEAN_READS", 8)
-    monkeypatch.setattr(state, "_CHEAP_READ_SECONDS", 1e9)
+    monkeypatch.setattr(precautions, "_CLEAN_READS", 8)
+    monkeypatch.setattr(precautions, "_CHEAP_READ_SECONDS", 1e9)
+
+
+def test_short_epochs_add_up_to_trust(monkeypatch):
+    monkeypatch.setattr(precautions, "_CLEAN_READS", 2 * COUNT)
+    monkeypatch.setattr(precautions, "_CHEAP_READ_SECONDS", 1e9)
+
+    def read(self, index):
+        return self.rows[index][0], type(self.rows) is np.ndarray
+
+    loader = AioLoader(reading(read, rows=np.ones((COUNT, 1 << 15))), 4, num_workers=2)
+    direct = [all(batch[1].all() for batch in list(loader)) for _ in range(4)]
+    assert (direct[0], direct[-1]) == (False, True)
 
 
 def written_late(self, index):
