@@ -67,7 +67,7 @@ class Tuner:
             ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])
             width = max(map(self._width_of, queues))
             helped = all(queue.helped for queue in queues)
-            bounds = Bounds(width, max(map(_widest, queues)), ahead, helped)
+            bounds = Bounds(width, max(map(_widest, queues)), ahead, helped, self._gil)
             tried = search.width
             search.observe(totals.minus(before), bounds)
             if search.width != tried:

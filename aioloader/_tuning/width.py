@@ -10,6 +10,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from aioloader._tuning.gil import ONE_CORE
+
 UNLIMITED = 1 << 30
 
 _WINDOW_SECONDS = 0.035
@@ -25,7 +27,7 @@ _PRODUCTIVE = 0.68
 _HEAVY_SECONDS = 1e-3
 """For a sample. Lighter work may keep cores busy with nothing but passing the GIL."""
 _INLINE_CORES = 2.2
-"""Work that uses more cores than this cannot be faster on one."""
+"""Work that uses more cores than this cannot be faster on one, even under the GIL."""
 _PAUSE_SECONDS = 0.05
 _SLOWDOWN = 0.5
 _IDLE = 0.9
@@ -64,6 +66,7 @@ class Bounds(NamedTuple):
     """Batches that are under way or waiting, and so owe something to this width."""
     helped: bool = True
     """Whether the consumer can do the work itself."""
+    gil: bool = True
 
 
 @dataclass(slots=True)
@@ -146,8 +149,8 @@ class WidthSearch:
         """One thread often loses to both none and two, so each of those two tries the other."""
         widest = bounds.widest
         best = min(self.best, widest)
-        near = [0] * (window.cpu < _INLINE_CORES * window.seconds) + [best // 2, max(2 * best, 2)]
-        near += [1] * (not best)
+        may_gain = window.cpu < (_INLINE_CORES if bounds.gil else ONE_CORE) * window.seconds
+        near = [0] * may_gain + [best // 2, max(2 * best, 2)] + [1] * (not best)
         if _only_waits(window, bounds):
             near = [width for width in near if min(width, widest) != 1]
         widths = (width if width < widest else UNLIMITED for width in near)
@@ -162,7 +165,11 @@ class WidthSearch:
         gain = ratio / handicap if rival < self.best else ratio * handicap / 1.02
         self.gains, self.baseline, self.width = (*self.gains, gain), None, self.best
         count, clear = len(self.gains), _CLEAR[min(len(self.gains), len(_CLEAR)) - 1]
-        if not (min(self.gains) > clear or max(self.gains) < 1 / clear or count == _PAIRS):
+        # A first baseline may be slow from starting up. Unless it used one core, that can mislead.
+        sure = count > 1 or (rival < self.best and baseline.cpu < ONE_CORE * baseline.seconds)
+        if not (
+            (sure and min(self.gains) > clear) or max(self.gains) < 1 / clear or count == _PAIRS
+        ):
             return
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
         if statistics.median(self.gains) > 1:

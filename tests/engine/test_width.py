@@ -23,7 +23,7 @@ class Machine:
     def __init__(self, cores, cpu, held=0.0, swaps=0, step=0.0, gil=True, seed=0):
         vars(self).update(cores=cores, cpu=cpu, held=held * gil, swaps=swaps * gil, step=step)
         self.noise = random.Random(seed)
-        self.widest = cores
+        self.widest, self.gil = cores, gil
 
     def seconds(self, width):
         """For a batch."""
@@ -43,7 +43,7 @@ class Machine:
             took = count * self.seconds(width) * self.noise.uniform(0.95, 1.05)
             waited, cpu = max(0.0, took - count * self.step), count * BATCH * self.cpu
             stretch = Stretch(count, count * BATCH, took, waited, cpu, count * self.step)
-            search.observe(stretch, Bounds(width, self.widest, ahead=2 + width // 4))
+            search.observe(stretch, Bounds(width, self.widest, 2 + width // 4, gil=self.gil))
             spent[width] += took
             batches += count
         fastest = min(map(self.seconds, range(self.widest + 1)))
@@ -72,6 +72,11 @@ def test_small_ops_that_fight_over_the_gil_run_inline(cores):
     machine, search = Machine(cores, **WORK["small ops"]), WidthSearch()
     machine.run(search, 1)
     assert search.best == 0
+
+
+def test_without_the_gil_threads_that_fill_the_cores_are_never_stopped():
+    machine = Machine(2, gil=False, **WORK["small ops"])
+    assert list(machine.run(WidthSearch(), 30)[1]) == [2]
 
 
 @pytest.mark.parametrize("cores", CORES)
