@@ -15,7 +15,7 @@ FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 PROGRAM = """
 import importlib.util, os, subprocess, sys
 
-if importlib.util.find_spec("triton"):
+if "t" in sys.abiflags and importlib.util.find_spec("triton"):
     import triton
 gil = getattr(sys, "_is_gil_enabled", lambda: True)()
 print(gil, getattr(sys.flags, "gil", None) == 0, os.environ.get("PYTHON_GIL"), *sys.argv[1:])

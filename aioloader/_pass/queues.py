@@ -221,8 +221,8 @@ def check_handles(isolation: Isolation, options: Options) -> None:
     cause = kinds.describe_unsafe(*next(iter(isolation.handles.items())))
     fix = (
         "To read in parallel, open it on first use, so that each worker opens its own: set the "
-        "attribute to None in __init__, and in __getitem__ open it if it is None. If sharing it "
-        "is safe, or worker_init_fn reopens it, pass isolation='copy'"
+        "attribute to None in __init__ and after any read of your own, and in __getitem__ open it "
+        "if it is None. If sharing it is safe, or worker_init_fn reopens it, pass isolation='copy'"
     )
     if isolation.serial and (options.guarded or (options.timeout and isolation.on_consumer)):
         raise ValueError(f"{cause}, so a read cannot be timed out or hedged. {fix}")

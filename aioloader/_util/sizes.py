@@ -228,9 +228,10 @@ def _of_array(view: Any, own: int, seen: _Seen) -> int:
 
 def _of_memoryview(view: memoryview, seen: _Seen) -> int:
     """Slices refer to their object through one buffer, and the last of them to be met counts it."""
-    (buffer,) = gc.get_referents(view)
-    seen[id(buffer)] = views = seen.get(id(buffer), 0) + 1
-    if getrefcount(buffer) > views + 2 or getrefcount(view.obj) > 2:
+    key = id(gc.get_referents(view)[0])
+    seen[key] = views = seen.get(key, 0) + 1
+    # The buffer is kept in no variable, since Python versions count those differently.
+    if getrefcount(gc.get_referents(view)[0]) > views + 1 or getrefcount(view.obj) > 2:
         return view.nbytes
     if isinstance(whole := view.obj, np.ndarray):
         return whole.nbytes if whole.base is None else _of_array(whole, view.nbytes, seen)

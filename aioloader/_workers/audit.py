@@ -2,6 +2,7 @@
 
 import itertools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,13 @@ class Audit:
     def __init__(self, uncopied: list[Any], places: list[Place], precautions: Precautions) -> None:
         paths = {id(place.value): place for place in places}
         self._precautions = precautions
-        self._signed = [(v, paths.get(id(v)), _signature(v)) for v in uncopied]
+        self._watched = [(v, paths.get(id(v)), _watch(v)) for v in uncopied]
 
     def check(self) -> None:
-        signed, self._signed = self._signed, []
-        for value, place, before in signed:
-            if _signature(value) == before:
-                self._signed.append((value, place, before))
+        watched, self._watched = self._watched, []
+        for value, place, is_unchanged in watched:
+            if is_unchanged():
+                self._watched.append((value, place, is_unchanged))
                 continue
             path = place.path if place else f"a large {type(value).__name__} of the dataset's"
             report(path, self._precautions)
@@ -42,7 +43,30 @@ def report(path: str, precautions: Precautions) -> None:
     )
 
 
+def _watch(value: Any) -> Callable[[], bool]:
+    """Return a test of whether `value` is as it is now. Filling an empty place is no change."""
+    if isinstance(value, dict):
+        first = [
+            pair for pair in list(itertools.islice(value.items(), _ROWS)) if pair[1] is not None
+        ]
+        return lambda: all(data.is_equal(value.get(key), item) for key, item in first)
+    if isinstance(value, list):
+        count, step = len(value), 1 + len(value) // _ROWS
+        items = value[::step]
+        return lambda: (
+            len(value) == count
+            and all(
+                was is None or data.is_equal(was, now)
+                for was, now in zip(items, value[::step], strict=True)
+            )
+        )
+    before = _signature(value)
+    return lambda: bool(_signature(value) == before)
+
+
 def _signature(value: Any) -> Any:
+    if isinstance(value, tuple | set):
+        return len(value)
     if memory.is_array(value):
         return memory.signature(value)
     if isinstance(value, bytearray):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ _TOKENIZER_SETTERS = frozenset(
     {"enable_truncation", "no_truncation", "enable_padding", "no_padding"}
 )
 _FOREIGN, _LIBRARY, _USERS = range(3)
+_WAIT = threading.Condition.wait.__code__
 
 
 class Listener(Protocol):
@@ -38,6 +40,8 @@ class CallHook:
         self._aside: int | None = None
         """The id of the frame of an import or a finaliser, which is no part of the call."""
         self._collecting = {id(getattr(each, "__code__", None)) for each in gc.callbacks}
+        self.waits = False
+        """Whether the call is waiting for another thread. Any thread may read it."""
         self.process_calls = process.Calls()
         self.configured: list[tuple[int, str]] = []
         """Each has a tokenizer's id, and which of its native settings was changed."""
@@ -71,6 +75,8 @@ class CallHook:
                 self._events, self.error = 0, error
 
     def _follow(self, frame: FrameType, event: str, arg: Any) -> None:
+        if frame.f_code is _WAIT:
+            self.waits = event != "return"
         if event == "return":
             if (cache := self._variables.caches.get(id(frame.f_code))) is not None:
                 self._listener.note_cached(cache, arg)

@@ -195,10 +195,9 @@ class Copy:
                 if self._template is None:
                     self._flat.add(id(twin))
                 return twin
-            if length > (loans.LONGEST if self._lending else walking.LONG) or (
-                spent and length > 8
-            ):
-                return self._view(value)
+            short = 8 if spent else loans.LONGEST if self._lending else walking.LONG
+            if length > short:
+                return self._view(value) if self._template else self._set_aside(value)
         elif issubclass(kind, bytearray) and len(value) > 4 * _BYTES:
             return self._leave_uncopied(value)
         if issubclass(kind, tuple):
@@ -207,6 +206,16 @@ class Copy:
         if self._lending and self._loans is not None:
             self._loans.compare_parts(twin)
         return twin
+
+    def _set_aside(self, value: Any) -> Any:
+        """Keep a long container's items in their places, or else have it audited.
+
+        Where it may turn out to be a memo, the workers' views must be of the original.
+        """
+        if self.memos is None and self._objects > 0 and len(value) <= _LONGEST_FLAT:
+            self._objects -= len(value) >> 8
+            return self._adopt(value, copy.copy(value))
+        return self._view(self._leave_uncopied(value))
 
     def copy_whole(self, value: Any) -> Any:
         """A real container, however long. Its items follow the usual rules."""

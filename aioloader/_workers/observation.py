@@ -46,6 +46,10 @@ class Observation:
         self.is_calling = self.changed = False
         self.saw_all = True
 
+    @property
+    def waits_for_a_thread(self) -> bool:
+        return (inspection := self._inspection) is not None and inspection.hook.waits
+
     def give_way(self) -> None:
         """Other calls are about to run beside this one. Any thread may call it."""
         self._alone = False

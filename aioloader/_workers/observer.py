@@ -4,7 +4,6 @@ A pass opens with a few calls that run one at a time. Later, one call in many is
 """
 
 import math
-import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter, thread_time
@@ -36,7 +35,6 @@ _SHARE = 0.004
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _LONG_WAIT, _TABLE_BYTES = 0.1, 1 << 20
 """A first call within these that only waits is taken for a read over a new connection."""
-_WAITS_FOR_A_THREAD = threading.Condition.wait.__code__
 
 
 class Observer:
@@ -51,8 +49,8 @@ class Observer:
         self._is_new = precautions.passes == 1
         self._wanted, self._done = _USUAL if self._is_new or role.resumes else _FEWEST, 0
         self._alone = role.parallel
-        self._running: tuple[Observation, float, int] | None = None
-        """The observed call that is under way, when it began, and on which thread."""
+        self._running: tuple[Observation, float] | None = None
+        """The observed call that is under way, and when it began."""
         self._idle_since = perf_counter()
         self._quickest, self._longest = math.inf, 0.0
         self._due = self._pause = 0.0
@@ -98,15 +96,14 @@ class Observer:
 
     def _is_alone(self) -> bool:
         if self._alone and (running := self._running) is not None:
-            observation, began, thread = running
-            if perf_counter() > began + self._patience(observation, thread):
+            observation, began = running
+            if perf_counter() > began + self._patience(observation):
                 observation.give_way()
                 self._alone = False
         return self._alone
 
-    def _patience(self, observation: Observation, thread: int) -> float:
-        frame = sys._current_frames().get(thread)
-        if frame is not None and frame.f_code is _WAITS_FOR_A_THREAD:
+    def _patience(self, observation: Observation) -> float:
+        if observation.waits_for_a_thread:
             return _SHORT_PATIENCE / 2  # It may be waiting for one of those that wait for it.
         if not self.role.patient:
             return _SHORT_PATIENCE
@@ -168,7 +165,7 @@ class Observer:
         observation = Observation(self.knowledge, state, number, alone, witnessed, opening)
         began, cpu = perf_counter(), thread_time()
         self.latest_worker = state.host
-        self._running = observation, began, threading.get_ident()
+        self._running = observation, began
         try:
             return observation.run(function, args)
         finally:

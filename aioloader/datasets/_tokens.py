@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from obstore.store import ObjectStore
 from torch.utils.data import Dataset
 
@@ -112,7 +113,7 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
     def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> torch.Tensor:
         """A whole batch with one conversion, and no tensor for each sample."""
         data = b"".join(self._reader.read([self._range_of(index) for index in indices]))
-        stored = np.frombuffer(data, self._dtypes[0]).reshape(len(indices), self._length)
+        stored = _decoded(data, self._dtypes[0]).reshape(len(indices), self._length)
         if stored.size * torch.int64.itemsize < LARGE_BYTES:
             return torch.from_numpy(stored.astype(np.int64))
         batch = buffers.empty(stored.shape, torch.int64)
@@ -122,7 +123,7 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
     def _samples(self, indices: Sequence[int]) -> list[torch.Tensor]:
         ranges = [self._range_of(index) for index in indices]
         return [
-            torch.from_numpy(np.frombuffer(data, self._dtypes[file]).astype(np.int64))
+            torch.from_numpy(_decoded(data, self._dtypes[file]).astype(np.int64))
             for (file, _, _), data in zip(ranges, self._reader.read(ranges), strict=True)
         ]
 
@@ -143,6 +144,13 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
         first = self._catalog[0]
         files = f"{len(self._catalog)} files from {first.root}{first.key}"
         return f"<Tokens: {len(self)} samples of {self._length} in {files}>"
+
+
+def _decoded(data: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    stored: NDArray[Any] = np.frombuffer(data, dtype)
+    if dtype.itemsize == 8 and (most := int(stored.max())) >= 2**63:
+        raise ValueError(f"the token {most} does not fit an int64; check dtype= and header=")
+    return stored
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any]:

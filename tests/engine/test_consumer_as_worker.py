@@ -141,14 +141,16 @@ def test_a_worker_that_joins_late_is_told_the_epoch(monkeypatch):
 
 @pytest.mark.parametrize("patched", [False, True])
 def test_fixed_workers_that_take_turns_overlap_once_a_read_waits(inline, patched, monkeypatch):
-    meet, threads, usual = Meeting(3), set(), tuner._LONGEST_PREEMPTION
+    meet, threads = Meeting(3), set()
+    usual = {name: getattr(tuner, name) for name in ("_LONGEST_PREEMPTION", "_is_searched")}
     # On a busy machine, a pause in the first reads would pass for a wait.
     monkeypatch.setattr(tuner, "_LONGEST_PREEMPTION", math.inf)
+    monkeypatch.setattr(tuner, "_is_searched", lambda queue: True)
 
     def read(index):
         if index == 38:
             threads.add(threading.get_ident())
-            monkeypatch.setattr(tuner, "_LONGEST_PREEMPTION", usual)
+            vars(tuner).update(usual)
         if index >= 40:
             meet()
         return index

@@ -204,3 +204,11 @@ def test_what_does_not_fit_is_refused_at_once(tmp_path, name, options, message):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "sound.npy").read_bytes()[:-4])
     with pytest.raises(ValueError, match=message):
         Tokens(tmp_path / name, **{"length": 4, **options})
+
+
+def test_a_token_that_no_int64_holds_is_refused(tmp_path):
+    np.array([1, 2**63 - 1, 3, 2**63], "uint64").tofile(tmp_path / "0.bin")
+    tokens = Tokens(tmp_path / "0.bin", 2, dtype="uint64")
+    assert tokens[0].tolist() == [1, 2**63 - 1]
+    with pytest.raises(ValueError, match="does not fit an int64"):
+        list(AioLoader(tokens, 2))

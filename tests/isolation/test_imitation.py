@@ -85,6 +85,19 @@ def test_workers_begin_before_a_sampler_changes_the_dataset(lazily, persistent):
         assert run() == expected
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_do_not_see_the_trainer_reorder_a_long_list(persistent):
+    def run():
+        rows = [{"number": number} for number in range(1000)]
+        dataset = reading(lambda self, index: self.rows[index]["number"], rows=rows)
+        loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=persistent)
+        return [rows.reverse() or batch.tolist() for _ in range(2) for batch in loader]
+
+    expected = run()
+    with aioloader.patch():
+        assert run() == expected
+
+
 class TorchStream(Stream, IterableDataset):
     pass
 

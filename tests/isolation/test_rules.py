@@ -56,6 +56,16 @@ def trusting(monkeypatch):
     monkeypatch.setattr(precautions, "_CHEAP_READ_SECONDS", 1e9)
 
 
+@pytest.mark.parametrize("kind", [list, lambda rows: dict(enumerate(rows))])
+def test_a_long_container_that_the_trainer_changes_in_mid_pass_is_reported(kind):
+    rows = kind([[number] for number in range(1000)])
+    batches = iter(AioLoader(reading(lambda self, index: self.rows[index][0], rows=rows), 4))
+    next(batches)
+    rows[0] = [-1]
+    with pytest.warns(RuntimeWarning, match="dataset.rows is changed during a pass"):
+        list(batches)
+
+
 def test_short_epochs_add_up_to_trust(monkeypatch):
     monkeypatch.setattr(precautions, "_CLEAN_READS", 2 * COUNT)
     monkeypatch.setattr(precautions, "_CHEAP_READ_SECONDS", 1e9)

@@ -12,7 +12,10 @@ from aioloader.integrations.distributed import AllRanks
 from tests.resuming import assert_resumes_at_every_step
 from tests.support import AsyncStream, flat
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is (disabled|unavailable)",
+    "ignore:TypedStorage is deprecated",  # torch 2.6 warns of its own code as it saves a tensor.
+)
 
 LOADERS = {
     "indices": lambda **more: AioLoader(range(12), 2, True, seed=0, **more),
