@@ -17,6 +17,9 @@ from aioloader._util import devices
 from aioloader._util.tree import map_leaves
 from tests.support import PATIENCE, AsyncNumbers, Numbers, wait_until
 
+# These tests wait for the look-ahead to fill, which it does not while the consumer does the work.
+pytestmark = pytest.mark.usefixtures("on_threads")
+
 DEVICE = torch.device("cuda", 1)
 
 
@@ -158,7 +161,6 @@ def test_where_pinning_could_break_a_capture_the_consumer_pins(fake):
     assert fake.calls == [(True, "pin", DEVICE)] * 4
 
 
-@pytest.mark.usefixtures("on_threads")
 def test_an_adapter_can_switch_the_copy_stream_off(fake):
     loader = AioLoader(range(2), device="cuda")
     loader._copy_on_demand()
