@@ -165,11 +165,13 @@ class Tuner:
 
     def _apply(self, queue: StageQueue, now: float) -> None:
         # Bundles save CPU but need a long look-ahead, which a consumer that trains must pay for.
-        waited, limit = self._scheduler.waited(now), queue.learnt.limit
-        first = self._scheduler.meters.first_wait
-        starved = self._scheduler.meters.batches > 1 and waited - first > _MOSTLY * (
-            now - self._began - first
+        waited, limit, meters = (
+            self._scheduler.waited(now),
+            queue.learnt.limit,
+            self._scheduler.meters,
         )
+        elapsed = now - self._began - meters.first_wait
+        starved = meters.batches > 1 and waited - meters.first_wait > _MOSTLY * elapsed
         bundle = limit.bundle if limit and starved else 1
         queue.configure(self._width_of(queue), bundle, now, waited)
 

@@ -133,9 +133,6 @@ class WidthSearch:
         return self.rest <= 0 or slowed
 
     def _challenge(self, window: Stretch, bounds: Bounds) -> None:
-        if not self.rivals and bounds.width == 1 and _only_waits(window, bounds):
-            self.best = self.width = 0
-            return
         if not self.rivals:
             self.best = bounds.width if bounds.width < bounds.widest else UNLIMITED
             self.met, self.lost = frozenset([self.best]), 0.0

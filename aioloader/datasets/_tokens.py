@@ -1,11 +1,11 @@
 """`Tokens`: windows of one length over flat files of token ids."""
 
-import bisect
 import io
 import itertools
 import math
 import operator
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from aioloader.datasets._cache import Cache
 from aioloader.datasets._files import File, Version
 from aioloader.datasets._outages import RETRY_FOR, Patience
 from aioloader.datasets._patterns import Catalog
-from aioloader.datasets._ranges import RangeReader, for_each_file
+from aioloader.datasets._ranges import Range, RangeReader, for_each_file
 
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER_BYTES = 1 << 12
@@ -91,7 +91,7 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
             longest = max(each.tokens for each in layouts)
             raise ValueError(f"length is {length:,}, and the longest file has {longest:,} tokens")
         self._dtypes = tuple(each.dtype for each in layouts)
-        self._offsets = tuple(each.offset for each in layouts)
+        self._spacings = tuple(map(self._spacing_of, itertools.count(), layouts))
         self._reader = RangeReader(catalog, [each.version for each in layouts], kept)
 
     def __len__(self) -> int:
@@ -112,7 +112,7 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
 
     def gather(self, indices: list[int], scopes: Iterable[None], buffers: Buffers) -> torch.Tensor:
         """A whole batch with one conversion, and no tensor for each sample."""
-        data = b"".join(self._reader.read([self._range_of(index) for index in indices]))
+        data = b"".join(self._reader.read(self._ranges_of(indices)))
         stored = _decoded(data, self._dtypes[0]).reshape(len(indices), self._length)
         if stored.size * torch.int64.itemsize < LARGE_BYTES:
             return torch.from_numpy(stored.astype(np.int64))
@@ -121,21 +121,26 @@ class Tokens(Dataset[torch.Tensor], Retrying, Gatherable):
         return batch
 
     def _samples(self, indices: Sequence[int]) -> list[torch.Tensor]:
-        ranges = [self._range_of(index) for index in indices]
+        ranges = self._ranges_of(indices)
         return [
             torch.from_numpy(_decoded(data, self._dtypes[file]).astype(np.int64))
             for (file, _, _), data in zip(ranges, self._reader.read(ranges), strict=True)
         ]
 
-    def _range_of(self, index: int) -> tuple[int, int, int]:
-        """The number of a sample's file, and its first and last offset there."""
-        index, count = operator.index(index), self._firsts[-1]
-        if not -count <= index < count:
-            raise IndexError(f"index {index} is out of range for {count} samples")
-        file = bisect.bisect_right(self._firsts, index := index % count) - 1
-        width = self._dtypes[file].itemsize
-        start = self._offsets[file] + (index - self._firsts[file]) * self._stride * width
-        return file, start, start + self._length * width
+    def _spacing_of(self, file: int, layout: _Layout) -> tuple[int, int, int, int]:
+        """A file's number, and in bytes: where sample 0 would lie, a sample's step and its size."""
+        step = self._stride * layout.dtype.itemsize
+        origin = layout.offset - self._firsts[file] * step
+        return file, origin, step, self._length * layout.dtype.itemsize
+
+    def _ranges_of(self, indices: Sequence[int]) -> list[Range]:
+        firsts, count, spacings, ranges = self._firsts, self._firsts[-1], self._spacings, []
+        for index in map(operator.index, indices):
+            if not -count <= index < count:
+                raise IndexError(f"index {index} is out of range for {count} samples")
+            file, origin, step, size = spacings[bisect_right(firsts, index := index % count) - 1]
+            ranges.append((file, start := origin + index * step, start + size))
+        return ranges
 
     def _count_retries(self) -> int:
         return self._catalog.patience.retries()
