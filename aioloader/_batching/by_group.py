@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,23 @@ import torch
 from aioloader._batching.by_budget import Budget, BudgetBatcher
 from aioloader._batching.by_count import CountBatcher, group_of
 from aioloader._engine.protocols import Item, Window
+from aioloader._rng import torch_draws
+from aioloader._rng.contexts import RngContext, run_in
 
 _FEWER_GROUPS = "Have group_by= give fewer different keys, or make batches smaller"
+
+
+class GroupBy(NamedTuple):
+    """The user's function, whose draws are the sample's own, as a stage's are."""
+
+    function: Callable[[Any], Any]
+    key: int
+    routed: bool
+
+    def __call__(self, item: Item) -> Hashable:
+        context = RngContext(self.key, item.position, self.routed)
+        with torch_draws.switched_on(self.routed):
+            return _group_name(run_in(context, self.function, item.value))
 
 
 class GroupedCountBatcher(Window):
@@ -22,7 +37,7 @@ class GroupedCountBatcher(Window):
     if_too_large = _FEWER_GROUPS
 
     def __init__(
-        self, group_by: Callable[[Any], Any], count: int, drop_last: bool, max_wait: float | None
+        self, group_by: GroupBy, count: int, drop_last: bool, max_wait: float | None
     ) -> None:
         self._group_by, self._count = group_by, count
         self._drop_last, self._max_wait = drop_last, max_wait
@@ -32,7 +47,7 @@ class GroupedCountBatcher(Window):
         self._full: deque[list[Item]] = deque()
 
     def put(self, item: Item) -> None:
-        name = _group_name(self._group_by(item.value))
+        name = self._group_by(item)
         items = self._open.setdefault(name, [])
         items.append(Item(*item[:-1], None))
         self._keys[name] = self._keys.get(name, ()), item.key
@@ -79,9 +94,7 @@ class GroupedBudgetBatcher(BudgetBatcher):
 
     if_too_large = f"Make Budget's window smaller. {_FEWER_GROUPS}"
 
-    def __init__(
-        self, group_by: Callable[[Any], Any], budget: Budget, max_wait: float | None
-    ) -> None:
+    def __init__(self, group_by: GroupBy, budget: Budget, max_wait: float | None) -> None:
         super().__init__(budget, max_wait)
         self._group_by = group_by
         self._names: list[Hashable] = []
@@ -90,7 +103,7 @@ class GroupedBudgetBatcher(BudgetBatcher):
         """The number of waiting samples has just reached a multiple of the window."""
 
     def put(self, item: Item) -> None:
-        name = _group_name(self._group_by(item.value))
+        name = self._group_by(item)
         super().put(item)
         self._names.append(name)
         self._due = self._due or not len(self._names) % self._budget.window

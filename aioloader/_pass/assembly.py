@@ -230,7 +230,7 @@ class Assembly:
             last = Segment(scheduler, 0, source.blocks(), spec.sampling.order == "batch_sampler")
             return Pipeline(source, last, None, work_inline, self.on_demand)
 
-        batcher = spec.batcher()
+        batcher = spec.batcher(self._key)
         windows = self._windows() | {"batch": batcher}
         resumed, wanted = self._resumed(windows)
         source = self._source(wanted)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from aioloader._batching import collate
 from aioloader._batching.by_budget import Budget, BudgetBatcher
 from aioloader._batching.by_count import CountBatcher
-from aioloader._batching.by_group import GroupedBudgetBatcher, GroupedCountBatcher
+from aioloader._batching.by_group import GroupBy, GroupedBudgetBatcher, GroupedCountBatcher
 from aioloader._composites import awaitable
 from aioloader._engine.protocols import Window
 from aioloader._options import Options
@@ -16,6 +16,7 @@ from aioloader._shape import Shape, indexed_parts, is_sharded, shape_of
 from aioloader._stages import chain
 from aioloader._stages.batched import with_group_windows
 from aioloader._stages.chain import Chain, Function, Ordered
+from aioloader._util.seeds import derive
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +65,14 @@ class Spec:
     def takes_lists(self) -> bool:
         return any(function.settings.batch for function in self.functions)
 
-    def batcher(self) -> Window:
+    def batcher(self, key: int = 0) -> Window:
         """An empty window that makes the batches, for a pass whose stages hold samples back."""
         options, count, drop_last = self.options, self.sampling.batch_size, self.sampling.drop_last
-        budget, group_by, max_wait = options.budget, options.group_by, options.max_wait
-        if group_by is not None and budget is not None:
-            return GroupedBudgetBatcher(group_by, budget, max_wait)
-        if group_by is not None:
+        budget, max_wait = options.budget, options.max_wait
+        if options.group_by is not None:
+            group_by = GroupBy(options.group_by, derive(key, "group_by"), options.isolate_rng)
+            if budget is not None:
+                return GroupedBudgetBatcher(group_by, budget, max_wait)
             return GroupedCountBatcher(group_by, count or 1, drop_last, max_wait)
         if budget is not None:
             return BudgetBatcher(budget, max_wait)

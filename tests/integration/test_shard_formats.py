@@ -355,3 +355,10 @@ def test_bad_arguments_raise_at_once(tmp_path, monkeypatch, source, options, err
 def test_options_that_cannot_apply_are_refused(tmp_path, option):
     with pytest.raises(ValueError, match=r"does not apply|give steps=N"):
         loader_of(Shards(write(tmp_path / "0.tar", [0])), **option)
+
+
+def test_the_log_says_that_a_reader_which_raises_ends_its_file(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("1\nx\n3\n")
+    shards = Shards(tmp_path / "a.txt", read=lambda file: map(int, file))
+    assert list(AioLoader(shards, None, on_error="drop")) == [1]
+    assert f"the rest of {tmp_path / 'a.txt'} is not read" in caplog.text

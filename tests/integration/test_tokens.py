@@ -186,6 +186,7 @@ def test_a_subclass_makes_its_own_samples(tmp_path):
         ("0.bin", {"dtype": "uint16", "overlap": 4}, "overlap must be less than length"),
         ("0.bin", {"dtype": "uint16", "length": 0}, "length must be at least 1"),
         ("0.bin.gz", {"dtype": "uint16"}, "unpack it first"),
+        ("0.parquet", {"dtype": "uint8"}, "read it with Shards"),
         ("bare.npy", {}, "has no .npy header"),
         ("sound.npy", {"dtype": "uint16"}, "holds int32, not uint16"),
         ("sound.npy", {"header": 128}, "leave header= out"),
@@ -196,7 +197,7 @@ def test_a_subclass_makes_its_own_samples(tmp_path):
 )
 def test_what_does_not_fit_is_refused_at_once(tmp_path, name, options, message):
     save(tmp_path, [11])
-    for copy in "0.bin.gz", "bare.npy":
+    for copy in "0.bin.gz", "0.parquet", "bare.npy":
         shutil.copy(tmp_path / "0.bin", tmp_path / copy)
     np.save(tmp_path / "sound.npy", np.arange(8, dtype="int32"))
     np.save(tmp_path / "floats.npy", np.ones(8))

@@ -90,7 +90,8 @@ def test_workers_do_not_see_the_trainer_reorder_a_long_list(persistent):
     def run():
         rows = [{"number": number} for number in range(1000)]
         dataset = reading(lambda self, index: self.rows[index]["number"], rows=rows)
-        loader = DataLoader(dataset, 2, num_workers=2, persistent_workers=persistent)
+        options = {"persistent_workers": persistent, "multiprocessing_context": "fork"}
+        loader = DataLoader(dataset, 2, num_workers=2, **options)
         return [rows.reverse() or batch.tolist() for _ in range(2) for batch in loader]
 
     expected = run()

@@ -1,6 +1,7 @@
 """`group_by=`: batches of samples that have the same key."""
 
 import collections
+import itertools
 import random
 import threading
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from aioloader import AioLoader, Budget
+from tests.isolation.tools import global_states
 from tests.resuming import Planted
 from tests.support import KINDS, PATIENCE, Numbers, Stream, flat
 
@@ -22,6 +24,23 @@ def third(value):
 def test_full_batches_come_as_they_fill_and_remainders_last(kind, drop_last):
     loader = AioLoader(kind(11), 3, collate_fn=list, group_by=third, drop_last=drop_last)
     assert list(loader) == [[0, 3, 6], [1, 4, 7], [2, 5, 8]] + [[9], [10]] * (not drop_last)
+
+
+@pytest.mark.parametrize("batching", [{"batch_size": 4}, {"budget": Budget(4, lambda _: 1, 8)}])
+@pytest.mark.parametrize("draw", [lambda: random.randrange(3), lambda: torch.randint(3, ())])
+def test_a_key_that_is_drawn_follows_the_seed(draw, batching):
+    def make(seed=0):
+        return AioLoader(
+            range(30), collate_fn=list, seed=seed, group_by=lambda _: draw(), **batching
+        )
+
+    before = global_states()
+    expected = list(make())
+    assert list(make()) == expected != list(make(1))
+    assert global_states() == before
+    head = list(itertools.islice(stopped := make(), 3))
+    (resumed := make()).load_state_dict(stopped.state_dict())
+    assert head + list(resumed) == expected
 
 
 def test_images_of_several_shapes_stack():

@@ -58,12 +58,10 @@ class Lane:
         return self._first + number, address, value
 
     def failure(self, error: Exception) -> Record:
-        return (
-            self.number,
-            self.offset,
-            self.offset,
-            Broken(error, self._reading.is_at_fault(error)),
-        )
+        """A record for an error that has ended the reading."""
+        error.add_note(f"aioloader: the rest of {self._reading.name} is not read")
+        broken = Broken(error, self._reading.is_at_fault(error))
+        return self.number, self.offset, self.offset, broken
 
     def check(self) -> None:
         if self._piece.stamp is None:
