@@ -106,7 +106,9 @@ def _round() -> int:
 
 def _epoch_rates(workload: Workload, batches: Batches, seconds: float) -> Iterator[float]:
     even = _round() * workload.batch_size
-    pilot = _window(replace(workload, longest_epoch=32 * even), batches, _PILOT, _PILOT)
+    short = replace(workload, longest_epoch=32 * even)
+    # A process's first trial can be several times slower, and would make the epochs far too short.
+    pilot = max(_window(short, batches, untimed, _PILOT) for untimed in (_PILOT, 3 * _PILOT))
     length = math.ceil(min(pilot * seconds, workload.longest_epoch) / even) * even
     job = replace(_job(replace(workload, longest_epoch=length), length), epochs=2**31)
     torch.manual_seed(0)
