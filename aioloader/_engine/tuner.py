@@ -165,14 +165,10 @@ class Tuner:
 
     def _apply(self, queue: StageQueue, now: float) -> None:
         # Bundles save CPU but need a long look-ahead, which a consumer that trains must pay for.
-        waited, limit, meters = (
-            self._scheduler.waited(now),
-            queue.learnt.limit,
-            self._scheduler.meters,
-        )
+        waited, meters = self._scheduler.waited(now), self._scheduler.meters
         elapsed = now - self._began - meters.first_wait
         starved = meters.batches > 1 and waited - meters.first_wait > _MOSTLY * elapsed
-        bundle = limit.bundle if limit and starved else 1
+        bundle = queue.learnt.limit.bundle if queue.learnt.limit and starved else 1
         queue.configure(self._width_of(queue), bundle, now, waited)
 
     def _width_of(self, queue: StageQueue) -> int:

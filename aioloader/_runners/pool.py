@@ -91,6 +91,7 @@ class ThreadPool:
                 worker.thread.start()
             except RuntimeError:
                 del self.workers[id]
+                worker.tasks.put(None)  # After Ctrl-C, the thread may have started even so.
                 raise
 
     def abandoned(self) -> int:

@@ -174,7 +174,9 @@ class ThreadRunner:
             self._pool.assign(id, functools.partial(self._config.inherited.run, work))
         except RuntimeError as error:
             error.add_note("aioloader: could not start a worker; try a small num_workers")
-            self._scheduler.fail(error)
+            # Ctrl-C inside `Thread.start` can come out as an error of that method's own lock.
+            cause = error.__context__
+            self._scheduler.fail(cause if isinstance(cause, KeyboardInterrupt) else error)
 
     def note_idle(self, worker: ThreadWorker, idle: bool) -> None:
         self._woken.discard(worker)

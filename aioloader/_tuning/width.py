@@ -164,9 +164,8 @@ class WidthSearch:
         count, clear = len(self.gains), _CLEAR[min(len(self.gains), len(_CLEAR)) - 1]
         # A first baseline may be slow from starting up. Unless it used one core, that can mislead.
         sure = count > 1 or (rival < self.best and baseline.cpu < ONE_CORE * baseline.seconds)
-        if not (
-            (sure and min(self.gains) > clear) or max(self.gains) < 1 / clear or count == _PAIRS
-        ):
+        wins = sure and min(self.gains) > clear
+        if not (wins or max(self.gains) < 1 / clear or count == _PAIRS):
             return
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
         if statistics.median(self.gains) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aioloader._util.digests import digest
-from aioloader._workers import data, memory
+from aioloader._workers import data, memory, parts
 from aioloader._workers.kinds import Kind, kind_of
 from aioloader._workers.precautions import Precautions
 from aioloader._workers.walking import Place
@@ -44,24 +44,21 @@ def report(path: str, precautions: Precautions) -> None:
 
 
 def _watch(value: Any) -> Callable[[], bool]:
-    """Return a test of whether `value` is as it is now. Filling an empty place is no change."""
+    """Return a test of whether `value` is as it is now."""
     if isinstance(value, dict):
-        first = [
-            pair for pair in list(itertools.islice(value.items(), _ROWS)) if pair[1] is not None
-        ]
-        return lambda: all(data.is_equal(value.get(key), item) for key, item in first)
+        first = parts.listed(value, _ROWS)
+        return lambda: all(_is_kept(item, value.get(key)) for key, item in first)
     if isinstance(value, list):
         count, step = len(value), 1 + len(value) // _ROWS
         items = value[::step]
-        return lambda: (
-            len(value) == count
-            and all(
-                was is None or data.is_equal(was, now)
-                for was, now in zip(items, value[::step], strict=True)
-            )
-        )
+        return lambda: len(value) == count and all(map(_is_kept, items, value[::step]))
     before = _signature(value)
     return lambda: bool(_signature(value) == before)
+
+
+def _is_kept(before: Any, now: Any) -> bool:
+    """To fill an empty place, as a memo does, is no change."""
+    return before is None or data.is_equal(before, now)
 
 
 def _signature(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Container
 from types import (
@@ -21,6 +22,7 @@ ABSENT: Any = object()
 MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 SEQUENCES = (list, collections.deque, tuple)
 
+_ATTEMPTS = 16
 _HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")
 
@@ -67,10 +69,27 @@ def contents(value: Any) -> Parts:
     """A container's items, without calling a subclass's methods. Otherwise `parts_of`."""
     kind = type(value)
     if issubclass(kind, dict):
-        return value.copy() if kind is dict else dict(base_of(kind).items(value))
+        return value.copy() if kind is dict else dict(listed(value))
     if issubclass(kind, SEQUENCES):
-        return dict(enumerate(list(base_of(kind).__iter__(value))))
+        return dict(enumerate(listed(value)))
     return {} if issubclass(kind, set | bytearray) else parts_of(value)
+
+
+def listed(container: Any, most: int | None = None) -> list[Any]:
+    """A container's first items, or a dict's as pairs, while other threads may be changing it.
+
+    Python lists a whole plain dict or list in one step. Anything else may need another attempt.
+    """
+    base = base_of(type(container))
+
+    def attempt() -> list[Any]:
+        items = base.items(container) if issubclass(base, dict) else base.__iter__(container)
+        return list(items if most is None else itertools.islice(items, most))
+
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(RuntimeError):
+            return attempt()
+    return attempt()
 
 
 @cached
@@ -164,10 +183,7 @@ def refill(container: Any, items: Any) -> None:
 
 def items_of(container: Any) -> Any:
     """What `refill` takes to make an equal container."""
-    base = base_of(type(container))
-    if base is bytearray:
-        return bytes(container)
-    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+    return bytes(container) if issubclass(type(container), bytearray) else listed(container)
 
 
 def with_cells(function: FunctionType, own: Container[str]) -> FunctionType:

@@ -1,8 +1,7 @@
 """The one walk over what a dataset, function or variable holds."""
 
 import collections
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -89,15 +88,17 @@ def _held_by(value: Any, thorough: bool) -> list[tuple[Any, Any]]:
     base = parts.base_of(kind)
     if base in (set, bytearray):
         return []
-    items: Iterable[tuple[Any, Any]]
-    items = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))
-    first = list(itertools.islice(items, _SAMPLED))
+    first = _first_items(value, _SAMPLED)
     found = {kind_of(type(part)) for _, part in first}
     code = any(kinds.acts(type(part)) for _, part in first) and base.__len__(value) <= LONG
     if code or Kind.GENERATOR in found or (thorough and base.__len__(value) <= LONG):
-        items = base.items(value) if issubclass(base, dict) else enumerate(base.__iter__(value))
-        return list(itertools.islice(items, _MOST_PARTS))
+        return _first_items(value, _MOST_PARTS)
     return first if thorough else []
+
+
+def _first_items(container: Any, most: int) -> list[tuple[Any, Any]]:
+    items = parts.listed(container, most)
+    return items if issubclass(type(container), dict) else list(enumerate(items))
 
 
 def is_torchs(kind: type, name: str) -> bool:

@@ -12,6 +12,7 @@ import torch
 import aioloader
 from aioloader import AioLoader, Shuffle
 from aioloader._engine import scheduler
+from aioloader._runners import pool
 from tests import widths
 from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, loader_threads, wait_until
 
@@ -107,3 +108,20 @@ def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():
         signal.signal(signal.SIGINT, before)
         release.set()
     assert raised.value.__context__ is None
+
+
+def test_an_interrupt_that_breaks_the_start_of_a_thread(monkeypatch):
+    """Python's own `Event.wait` then fails to release its lock, though the thread has started."""
+
+    def start(thread):
+        threading.Thread.start(thread)
+        if "worker" in thread.name:
+            try:
+                raise KeyboardInterrupt
+            finally:
+                threading.Lock().release()
+
+    monkeypatch.setattr(pool.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        list(AioLoader(Numbers(4), num_workers=1))
+    wait_until(lambda: not loader_threads(), loader_threads)

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from aioloader import AioLoader
-from aioloader._workers import inspection, precautions
+from aioloader._workers import inspection, parts, precautions
 from tests.isolation.patterns import COUNT, pause, reading
 from tests.isolation.tools import Meeting, draws, global_states, samples
 from tests.support import Numbers, flat
@@ -64,6 +64,18 @@ def test_a_long_container_that_the_trainer_changes_in_mid_pass_is_reported(kind)
     rows[0] = [-1]
     with pytest.warns(RuntimeWarning, match="dataset.rows is changed during a pass"):
         list(batches)
+
+
+def test_a_dict_that_grows_while_it_is_looked_at():
+    class Key:
+        def __hash__(self):
+            counts[len(counts)] = 1  # This stands for another thread, at the worst moment.
+            return 0
+
+    counts = collections.Counter()
+    counts[key := Key()] = 2
+    counts["last"] = 3
+    assert list(parts.contents(counts)) == [0, key, "last"]
 
 
 def test_short_epochs_add_up_to_trust(monkeypatch):
