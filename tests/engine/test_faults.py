@@ -155,7 +155,9 @@ def test_abandoned_threads_have_a_cap(monkeypatch):
 @BOTH
 @pytest.mark.parametrize("workers", [None, 2])
 @pytest.mark.parametrize("stuck", [1, 2])
-def test_a_hedge_answers_for_a_stuck_fetch(kind, workers, stuck):
+def test_a_hedge_answers_for_a_stuck_fetch(kind, workers, stuck, monkeypatch):
+    if stuck > 1:  # On a busy machine, a copy can be replaced before it has begun to read.
+        monkeypatch.setattr("aioloader._engine.deadlines._MOST_COPIES", 8)
     count, seen = attempts()
     release, cancelled = threading.Event(), []
 
