@@ -91,7 +91,7 @@ class RngContext:
 class ChunkRngContext(RngContext):
     """For a loop over samples. It seeds the generators of `pool` again, instead of making any.
 
-    Once a sample has drawn, the seeds of the rest are made together.
+    Once the worker has drawn, the seeds of all the samples are made together.
     """
 
     __slots__ = ("_pool", "_positions", "_seeds")
@@ -107,7 +107,7 @@ class ChunkRngContext(RngContext):
             made = self.made = {}
         elif name in made:
             return made[name]
-        seeds = self._seeds.get((self.key, kind, salt)) or self._seeds_of(kind, salt)
+        seeds = self._seeds.get((self.key, kind, salt)) or self._seeds_of(kind, name, salt)
         seed, generator = seeds.get(self.position), self._pool.get(name)
         if kind == "rng" or generator is None or (seed is None and kind == "numpy"):
             # Code may keep a `numpy.random.Generator`, so that is never used for another sample.
@@ -118,19 +118,16 @@ class ChunkRngContext(RngContext):
         made[name] = generator
         return generator
 
-    def _seeds_of(self, kind: Kind, salt: str) -> dict[int, Any]:
-        stream = self.key, kind, salt
-        if stream in self._seeds and len(self._positions) >= _FEW:
-            many: Any = derive_each(self.key, self._positions, kind, salt)
-            if kind in ("numpy", "rng"):
-                states = seed_sequences.prepare if kind == "rng" else _words_of
-                many = states(many)
-            self._seeds[stream] = dict(zip(self._positions, many, strict=True))
-        return self._seeds.setdefault(stream, {})
-
-
-def _words_of(seeds: Sequence[int]) -> Any:
-    return seed_sequences.states_of(seeds).tolist()
+    def _seeds_of(self, kind: Kind, name: Hashable, salt: str) -> dict[int, Any]:
+        many: Any = ()
+        if name in self._pool and len(self._positions) >= _FEW:
+            many = derive_each(self.key, self._positions, kind, salt)
+            if kind == "rng":
+                many = seed_sequences.prepare(many)
+            elif kind == "numpy":
+                many = map(generators.pcg_state, seed_sequences.states_of(many).tolist())
+        seeds = self._seeds[self.key, kind, salt] = dict(zip(self._positions, many, strict=False))
+        return seeds
 
 
 def for_chunk(

@@ -3,6 +3,7 @@
 import base64
 import random
 import zlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -28,13 +29,6 @@ GLOBALS: dict[Kind, Any] = {
 _seed_twister: Any = random.Random.__mro__[1].seed  # type: ignore[attr-defined]
 _BITS = 2**128 - 1
 _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
-_FRESH_PCG = {
-    "bit_generator": "PCG64",
-    "has_uint32": 0,
-    "uinteger": 0,
-    "has_gauss": 0,
-    "gauss": 0.0,
-}
 
 
 def is_global(generator: Any) -> bool:
@@ -54,7 +48,7 @@ def create(kind: Kind, seed: Any) -> Any:
 def reseed(generator: Any, kind: Kind, seed: Any) -> None:
     """Make `generator`, which `create` made, what `create(kind, seed)` would give.
 
-    For numpy, `seed` is the four words that the seed's sequence gives `PCG64`.
+    For numpy, `seed` is what `pcg_state` gives.
     """
     if kind == "python":
         _seed_twister(generator, seed)
@@ -62,9 +56,15 @@ def reseed(generator: Any, kind: Kind, seed: Any) -> None:
     elif kind == "torch":
         generator.manual_seed(seed)
     else:
-        step = ((seed[2] << 64 | seed[3]) << 1 | 1) & _BITS
-        start = ((step + (seed[0] << 64 | seed[1])) * _PCG_MULTIPLIER + step) & _BITS
-        generator.set_state({**_FRESH_PCG, "state": {"state": start, "inc": step}})
+        generator.set_state(seed)
+
+
+def pcg_state(words: Sequence[int]) -> dict[str, Any]:
+    """The state of a new `RandomState`, from the four words that a seed sequence gives `PCG64`."""
+    step = ((words[2] << 64 | words[3]) << 1 | 1) & _BITS
+    start = ((step + (words[0] << 64 | words[1])) * _PCG_MULTIPLIER + step) & _BITS
+    state = {"state": start, "inc": step}
+    return {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
 
 
 def dump(generator: Any) -> Any:

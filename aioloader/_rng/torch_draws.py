@@ -49,6 +49,7 @@ _FILLING = frozenset({"normal_", "random_", "random_.from", "random_.to", "unifo
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 """Not a backend's key: under one of those, ops would run their generic kernels, not the CPU's."""
 _C: Any = torch._C
+_exclude = _C._dispatch_tls_set_dispatch_key_excluded
 _DEFAULT: int = torch.default_generator._cdata  # type: ignore[attr-defined]
 
 kept: "WeakValueDictionary[int, Any]" = WeakValueDictionary()
@@ -166,10 +167,13 @@ def _keyless_kernel(method: Kernel, key: Any) -> Kernel:
     """For a method that fills its tensor. Being passed the keys costs more than a shortcut."""
 
     def kernel(out: torch.Tensor, *args: Any, generator: Any = None) -> Any:
-        with _C._SetExcludeDispatchKeyGuard(key, True), _C.DisableTorchFunction():
-            return method(
-                out, *args, generator=_generator_for(generator) if out.is_cpu else generator
-            )
+        try:  # A guard object would cost as much as a small draw.
+            _exclude(key, True)
+            with _C.DisableTorchFunction():
+                chosen = _generator_for(generator) if out.is_cpu else generator
+                return method(out, *args, generator=chosen)
+        finally:
+            _exclude(key, False)
 
     return kernel
 

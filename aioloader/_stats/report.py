@@ -14,7 +14,7 @@ _KEEPS_UP = "The loader keeps up with the training step, so there is nothing to 
 
 
 def gil_enabled() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+    return sys.version_info < (3, 13) or bool(sys._is_gil_enabled())  # type: ignore[attr-defined,unused-ignore]
 
 
 def verdict(waited: float, gil_bound: bool, loads: dict[str, float]) -> str:

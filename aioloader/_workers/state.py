@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextvars import Context
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from aioloader._compat import thread_state
 from aioloader._compat.worker_info import IDENTITY, Identity
@@ -271,7 +271,7 @@ class WorkerState:
         if observer is None:
             return function
         if self.copy.has_stand_ins and not observer.role.resumes:
-            function = functools.partial(_with_real_data, self, observer, function)
+            function = _Retrying(self, observer, function).call
         self.begin_audit(observer)
         if not observer.is_idle(observer.role.name not in self._calls):
             return functools.partial(observer.call, self, function)
@@ -331,16 +331,23 @@ class WorkerState:
         draws, isolation = routing(), self.isolation
         if draws is None or not self._is_as_template:
             return None
-        if isinstance(function, functools.partial) and function.func is _with_real_data:
-            function = function.args[2]
+        if type(retrying := getattr(function, "__self__", None)) is _Retrying:
+            function = retrying.function
         fresh = functools.partial(Copy, isolation.policy._replace(memos=None), isolation.template)
         return Witness(self.copy, fresh, function, args, draws, root)
 
 
-def _with_real_data(state: WorkerState, observer: Observer, function: Any, *args: Any) -> Any:
-    try:
-        return function(*args)
-    except Exception as error:
-        if not state.make_real(observer, error):
-            raise
-    return function(*args)
+class _Retrying(NamedTuple):
+    """Calls a function again with real data, if it has refused a stand-in."""
+
+    state: WorkerState
+    observer: Observer
+    function: Callable[[Any], Any]
+
+    def call(self, argument: Any) -> Any:
+        try:
+            return self.function(argument)
+        except Exception as error:
+            if not self.state.make_real(self.observer, error):
+                raise
+        return self.function(argument)
