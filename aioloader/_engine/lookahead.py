@@ -59,7 +59,7 @@ class Lookahead:
         if queue.whole:
             return 2 * queue.limit * self.block_size
         if queue.runs_on is RunsOn.LOOP or (queue.limit >= _WIDE and queue.chunk == 1):
-            return max(4, 2 * queue.bundle) * queue.limit
+            return (2 + queue.bundle) * queue.limit
         return 2 * queue.limit * min(queue.chunk, self.block_size)
 
     def roomy_block(self) -> int:

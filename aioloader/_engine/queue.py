@@ -121,7 +121,7 @@ class StageQueue(Admission):
             job = self._joined(job)
         if self.bundle > chunk:  # A bundle must never leave a thread without work.
             backlog = len(self.jobs) * len(job.block.indices)
-            chunk = max(chunk, min(self.bundle, backlog // self.limit))
+            chunk = max(chunk, min(self.bundle, backlog // (self.limit - self.running)))
         if len(job.slots) > chunk and not job.step.whole:
             return job.split_off(chunk)
         heapq.heappop(self.jobs)

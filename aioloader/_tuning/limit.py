@@ -20,7 +20,7 @@ _CHEAP_SECONDS = 50e-6
 _HEAVY_SECONDS = 1e-3
 _RECHECK_SECONDS = 30.0
 _HICCUP_SECONDS = 0.04
-_BUNDLE = 6
+_BUNDLE = 4
 
 
 class Measurement(NamedTuple):
@@ -73,8 +73,8 @@ class ConcurrencyLimit:
     @property
     def bundle(self) -> int:
         """How many waiting samples a worker should take at once."""
-        crowded = self.base and self.limit >= 2 * self.opening and (self.gil or not self.cores)
-        return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
+        crowded = self.limit >= 2 * self.opening and (self.gil or not self.cores)
+        return _BUNDLE if crowded and self.limit * self.cpu >= _BUSY * (self.base or 0) else 1
 
     @property
     def waits(self) -> bool:
