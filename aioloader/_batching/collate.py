@@ -148,11 +148,7 @@ class Collator:
 
     def __call__(self, samples: Any, rows: Rows | None = None) -> Any:
         functions = self._functions if rows is None else self._functions_for(rows)
-        kind = type(samples[0]) if type(samples) is list and samples else None
-        if kind is tuple and _alike(samples, type) and _alike(samples, len):
-            columns = zip(*samples, strict=True)
-            return [stock.collate(column, collate_fn_map=functions) for column in columns]
-        if kind is dict:
+        if type(samples) is list and samples and type(samples[0]) is dict:
             # Shuffled rows are far apart in memory, and a loop in C overlaps the cache misses.
             fields = ((key, list(map(operator.itemgetter(key), samples))) for key in samples[0])
             return {key: stock.collate(field, collate_fn_map=functions) for key, field in fields}

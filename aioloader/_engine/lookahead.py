@@ -107,14 +107,6 @@ class Lookahead:
     def end(self) -> None:
         self.exhausted = True
 
-    def surely_waits(self) -> bool:
-        """Needs no lock on the consumer's thread, which alone adds and removes blocks."""
-        try:
-            first = self.blocks[0]
-        except IndexError:
-            return True
-        return self._in_order and not (first.ready or first.streaming)
-
     def next_block(self) -> Block | None:
         """The block that the consumer may take now. A reader's blocks keep their order."""
         held: set[int | None] = set()

@@ -176,8 +176,6 @@ class Scheduler:
     def take(self, segment: int) -> Block | None:
         """The segment's next block, if there is one yet. A batch is released at once."""
         lookahead = self.segments[segment]
-        if lookahead.surely_waits():
-            return None
         with self:
             block = lookahead.next_block()
             if block is None or (block.collate is not None and not self._may_deliver()):

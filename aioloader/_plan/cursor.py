@@ -78,10 +78,7 @@ class SourceProgress(NamedTuple):
     shards: ShardProgress | None = None
 
     def after(self, mark: Mark) -> Self:
-        if len(self.done) == 1 and self.done[0][1] == mark.first:
-            done: tuple[Span, ...] = ((self.done[0][0], mark.end),)
-        else:
-            done = _merged([*self.done, (mark.first, mark.end)])
+        done = _merged([*self.done, (mark.first, mark.end)])
         if done[0][0] == 0 and done[0][1] >= mark.end:
             return type(self)(done, mark.end, mark.samples, mark.sampler, self.copies)
         return self._replace(done=done)

@@ -164,6 +164,8 @@ class WorkerRngContext(RngContext):
 
 
 RNG_CONTEXT: ContextVar[RngContext | None] = ContextVar("aioloader.rng", default=None)
+current = RNG_CONTEXT.get
+"""For code that runs at each draw. Python calls a method of an imported name far more slowly."""
 
 
 def routing() -> RngContext | None:

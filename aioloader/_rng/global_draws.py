@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from aioloader._compat import patching
 from aioloader._rng import kept_generators
-from aioloader._rng.contexts import RNG_CONTEXT, STATE_METHODS, call
+from aioloader._rng.contexts import STATE_METHODS, call, current
 from aioloader._rng.generators import GLOBALS, Kind
 from aioloader._util.errors import warn
 
@@ -64,7 +64,7 @@ def _routing(kind: Kind, method: str) -> Callable[..., Any]:
 
     def routed(self: Routed, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
-            context = RNG_CONTEXT.get()
+            context = current()
             if context is not None and context.routed:
                 if not draws:
                     return call(context, kind, kind, "", method, args, kwargs)
@@ -81,7 +81,7 @@ def _routing(kind: Kind, method: str) -> Callable[..., Any]:
 def _random(self: Routed) -> Any:
     """`random.random` is often called for each token, and packing arguments would cost a third."""
     if not is_dynamo_compiling():
-        context = RNG_CONTEXT.get()
+        context = current()
         if context is not None and context.routed:
             made = context.made
             return ((made and made.get("python")) or context.generator("python")).random()

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Generator, Tensor, float32, int64
 from torch._C import _len_torch_dispatch_stack
 
-from aioloader._rng.contexts import RNG_CONTEXT, RngContext
+from aioloader._rng.contexts import RngContext, current
 
 Kernel = Callable[..., Any]
 
@@ -48,7 +48,7 @@ SHORTCUTS = {"uniform_": _uniform, "random_.from": _integer}
 
 def _address(out: Tensor) -> int:
     """Where to write the number, or 0 if `out` must be filled from a generator."""
-    context = RNG_CONTEXT.get()
+    context = current()
     if context is None or context.imitates or _len_torch_dispatch_stack():
         return 0
     try:
@@ -92,7 +92,7 @@ def write_integer(cell: c_int64, low: int, high: int) -> bool:
 
 def _bits() -> int:
     """The next 64 bits, by SplitMix64. Stored checkpoints depend on these values."""
-    made: Any = RNG_CONTEXT.get().made  # type: ignore[union-attr]
+    made: Any = current().made  # type: ignore[union-attr]
     bits: int = (made[_NAME] + 0x9E3779B97F4A7C15) & _WORD
     made[_NAME] = bits
     bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _WORD

@@ -24,7 +24,7 @@ from torch._C import (
 )
 from torch.compiler import is_dynamo_compiling
 
-from aioloader._rng.contexts import RNG_CONTEXT, RngContext
+from aioloader._rng.contexts import RngContext, current
 from aioloader._rng.single_draws import begin, write_integer, write_uniform
 from aioloader._rng.torch_draws import draw_with
 
@@ -69,7 +69,7 @@ def _stand_in() -> ModuleType:
 
 def _context() -> RngContext | None:
     """The context that draws go to, unless something else watches or changes torch's calls."""
-    if is_dynamo_compiling() or (context := RNG_CONTEXT.get()) is None or not context.routed:
+    if is_dynamo_compiling() or (context := current()) is None or not context.routed:
         return None
     # One look at the thread's dispatch keys would tell the same, at the cost of a kernel.
     watched = (

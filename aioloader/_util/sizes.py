@@ -51,33 +51,7 @@ that wraps it, and a weak reference that removes the entry."""
 def size_of(value: Any, thorough: bool = True) -> float:
     """Without `thorough`, a long list is judged by a few of its items while those are small."""
     try:
-        kind = type(value)
-        if kind is tuple or kind is list:
-            if len(value) > _FEW:
-                return _of_many(value, 1, {}, thorough)
-        elif kind is dict:
-            value = value.values()
-        else:
-            return _of_tensor(value) if kind is Tensor else _size(value, 0, {}, thorough)
-        # This is the usual sample, so a small tensor in it is measured without a call.
-        total = 0.0
-        seen: _Seen = {}
-        for part in value:
-            if type(part) is not Tensor:
-                total += _size(part, 1, seen, thorough)
-                continue
-            try:
-                own, base = part.nbytes, part._base
-            except RuntimeError:
-                own = _LARGE
-            if own >= _LARGE:
-                total += _of_tensor(part)
-            elif base is None or getrefcount(base) > _UNSHARED_REFERENCES:
-                total += own
-            else:
-                total += _share_of(base, own)
-            base = None
-        return total
+        return _size(value, 0, {}, thorough)
     except Exception:  # An estimate must not fail a sample.
         return sys.getsizeof(object())
 
@@ -112,6 +86,8 @@ def _of_parts(parts: Collection[Any], depth: int, seen: _Seen, thorough: bool) -
 
 def _size(value: Any, depth: int, seen: _Seen, thorough: bool) -> float:
     kind = type(value)
+    if kind is Tensor:
+        return _of_tensor(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.nbytes if value.base is None else _of_array(value, value.nbytes, seen)
     if kind in _NUMBERS:
