@@ -18,6 +18,15 @@ class Thread(threading.Thread):
         self.given_up = False
         self.owner = owner
 
+    def start(self) -> None:
+        """Ctrl-C in here can come out as an error of the lock that `threading` waits on."""
+        try:
+            super().start()
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+
     def give_up(self) -> None:
         """Nobody waits for it again."""
         self.given_up = True
@@ -89,7 +98,7 @@ class ThreadPool:
         if new:
             try:
                 worker.thread.start()
-            except RuntimeError:
+            except BaseException:
                 del self.workers[id]
                 worker.tasks.put(None)  # After Ctrl-C, the thread may have started even so.
                 raise

@@ -174,9 +174,11 @@ class ThreadRunner:
             self._pool.assign(id, functools.partial(self._config.inherited.run, work))
         except RuntimeError as error:
             error.add_note("aioloader: could not start a worker; try a small num_workers")
-            # Ctrl-C inside `Thread.start` can come out as an error of that method's own lock.
-            cause = error.__context__
-            self._scheduler.fail(cause if isinstance(cause, KeyboardInterrupt) else error)
+            self._scheduler.fail(error)
+        except KeyboardInterrupt:
+            # The pool has lost this worker, so it must not serve another pass.
+            self._scheduler.fail(RuntimeError("the pass was interrupted"))
+            raise
 
     def note_idle(self, worker: ThreadWorker, idle: bool) -> None:
         self._woken.discard(worker)

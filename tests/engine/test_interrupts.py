@@ -12,7 +12,6 @@ import torch
 import aioloader
 from aioloader import AioLoader, Shuffle
 from aioloader._engine import scheduler
-from aioloader._runners import pool
 from tests import widths
 from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, loader_threads, wait_until
 
@@ -110,18 +109,24 @@ def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():
     assert raised.value.__context__ is None
 
 
-def test_an_interrupt_that_breaks_the_start_of_a_thread(monkeypatch):
+@pytest.mark.parametrize("victim", ["worker", "monitor"])
+def test_an_interrupt_that_breaks_the_start_of_a_thread(victim, monkeypatch):
     """Python's own `Event.wait` then fails to release its lock, though the thread has started."""
+    loader = AioLoader(Numbers(4), num_workers=1, persistent_workers=True)
+    assert flat(AioLoader(Numbers(4))) == [0, 1, 2, 3]  # The first pass redirects `Thread.start`.
+    real = threading.Thread.start
 
     def start(thread):
-        threading.Thread.start(thread)
-        if "worker" in thread.name:
+        real(thread)
+        if victim in thread.name:
             try:
                 raise KeyboardInterrupt
             finally:
                 threading.Lock().release()
 
-    monkeypatch.setattr(pool.Thread, "start", start)
-    with pytest.raises(KeyboardInterrupt):
-        list(AioLoader(Numbers(4), num_workers=1))
+    with loader:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threading.Thread, "start", start)
+            list(loader)
+        assert flat(loader) == [0, 1, 2, 3]
     wait_until(lambda: not loader_threads(), loader_threads)
