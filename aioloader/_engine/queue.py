@@ -119,7 +119,7 @@ class StageQueue(Admission):
         chunk = self.chunk
         if self.in_order and job.at and not (job.step.whole or self.insists):
             job = self._joined(job)
-        if self.bundle > chunk:  # A bundle must never leave a thread without work.
+        if self.bundle > chunk:  # A bundle must not leave a free place without work.
             backlog = len(self.jobs) * len(job.block.indices)
             chunk = max(chunk, min(self.bundle, backlog // (self.limit - self.running)))
         if len(job.slots) > chunk and not job.step.whole:

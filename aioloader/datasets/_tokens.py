@@ -29,7 +29,6 @@ from aioloader.datasets._ranges import Range, RangeReader, for_each_file
 _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER_BYTES = 1 << 12
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
-_TABLES = (".parquet",)
 
 _Name = str | os.PathLike[str]
 
@@ -173,7 +172,7 @@ def _check_names(keys: Sequence[str], dtype: np.dtype[Any] | None) -> None:
     for key in keys:
         if key.lower().endswith(_COMPRESSED):
             raise ValueError(f"Tokens reads by offset, so it cannot read {key}; unpack it first")
-        if key.lower().endswith(_TABLES):
+        if key.lower().endswith(".parquet"):
             raise ValueError(f"{key} is a table, and no flat file of tokens; read it with Shards")
         if dtype is None and not key.lower().endswith(".npy"):
             raise ValueError(f"{key} is not a .npy file; say what it holds, as in dtype='uint16'")

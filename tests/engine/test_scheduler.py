@@ -9,7 +9,7 @@ from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.protocols import Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
-from aioloader._engine.work import Block, Outcome, Route
+from aioloader._engine.work import Block, Job, Outcome, Route
 from aioloader._options import Options
 from aioloader._stats.meters import Advice, Meters, StageInfo
 from aioloader._tuning.limit import ConcurrencyLimit
@@ -209,3 +209,14 @@ def test_after_a_stop_nothing_starts_and_nothing_is_held():
     rig.scheduler.stop()
     assert rig.finish(job) is rig.start() is None
     assert not (rig.scheduler.running or rig.scheduler.segments[0].blocks or rig.fetches.jobs)
+
+
+@pytest.mark.parametrize(("samples", "chunks"), [(8, [1, 1, 1, 1]), (64, [4, 4, 4, 4])])
+def test_a_bundle_leaves_no_free_place_without_work(samples, chunks):
+    queue = StageQueue(RunsOn.LOOP, 12, Learnt(None), bundles=True)
+    queue.configure(12, 4, 0.0, 0.0)
+    step, indices = Step(("fetch",), queue), list(range(samples))
+    block = Block(0, Route(0, (step,)), indices, indices)
+    queue.put(Job(block, 0, step, block.slots, queue))
+    taken = [queue.take(queue.peek(), 0.0, Puppet("task", [queue])) for _ in chunks]
+    assert [len(job.slots) for job in taken] == chunks

@@ -200,3 +200,15 @@ def test_the_hedge_threshold_follows_recent_latencies():
 def test_backoff_grows_with_jitter_up_to_a_cap():
     assert [policies.backoff(attempt, 1) for attempt in (1, 2, 3, 9999)] == [0.05, 0.1, 0.2, 5]
     assert policies.backoff(1, 0) == 0.025
+
+
+@pytest.mark.parametrize("make", [on_loop, on_threads])
+@pytest.mark.parametrize(("wait", "bundle"), [(0.03, 4), (2.0, 1)])
+def test_reads_are_bundled_until_the_cpu_is_seen_to_have_room(make, wait, bundle):
+    width = make()
+    assert width.bundle == 1
+    for _ in range(2):
+        width.stall(idle=0.001)
+    assert width.bundle == 4
+    World(wait, 0.0003).run(width, 40 * wait)
+    assert width.bundle == bundle

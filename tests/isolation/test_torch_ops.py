@@ -137,3 +137,13 @@ async def test_other_ops_run_the_same_kernels_as_outside_the_loader():
     expected = normalised()
     assert samples(Numbers(1, normalised)) == [expected]
     assert [normalised() async for _ in AioLoader(AsyncNumbers(9))] == [expected] * 9
+
+
+def test_draws_stay_routed_after_one_that_torch_refuses():
+    def read(index):
+        with pytest.raises(RuntimeError):
+            out().uniform_(2, 1)
+        return torch.rand(3).tolist()
+
+    usual = samples(Numbers(4, lambda _: torch.rand(3).tolist()), seed=0, num_workers=0)
+    assert samples(Numbers(4, read), seed=0, num_workers=0) == usual
