@@ -72,8 +72,8 @@ class ConcurrencyLimit:
     @property
     def bundle(self) -> int:
         """How many waiting samples a worker should take at once."""
-        crowded = self.limit >= 2 * self.opening and (self.gil or not self.cores)
-        return _BUNDLE if crowded and self.limit * self.cpu >= _BUSY * (self.base or 0) else 1
+        crowded = self.base and self.limit >= 2 * self.opening and (self.gil or not self.cores)
+        return _BUNDLE if crowded and self.limit * self.cpu > _BUSY * (self.base or 0) else 1
 
     @property
     def waits(self) -> bool:

@@ -204,11 +204,11 @@ def test_backoff_grows_with_jitter_up_to_a_cap():
 
 @pytest.mark.parametrize("make", [on_loop, on_threads])
 @pytest.mark.parametrize(("wait", "bundle"), [(0.03, 4), (2.0, 1)])
-def test_reads_are_bundled_until_the_cpu_is_seen_to_have_room(make, wait, bundle):
+def test_reads_are_bundled_only_once_they_are_seen_to_fill_the_cpu(make, wait, bundle):
+    """To begin bundling holds delivery up for a few latencies."""
     width = make()
-    assert width.bundle == 1
     for _ in range(2):
         width.stall(idle=0.001)
-    assert width.bundle == 4
+    assert width.bundle == 1
     World(wait, 0.0003).run(width, 40 * wait)
     assert width.bundle == bundle
