@@ -49,11 +49,11 @@ SHORTCUTS = {"uniform_": _uniform, "random_.from": _integer}
 def _address(out: Tensor) -> int:
     """Where to write the number, or 0 if `out` must be filled from a generator."""
     context = current()
-    if context is None or context.imitates or _len_torch_dispatch_stack():
+    if context is None or not begin(context) or _len_torch_dispatch_stack():
         return 0
     try:
         single = type(out) is Tensor and out.numel() == 1 and out.is_cpu and not out.requires_grad
-        return out.data_ptr() if single and begin(context) else 0
+        return out.data_ptr() if single else 0
     except RuntimeError:  # it has no memory of its own, as under vmap
         return 0
 
