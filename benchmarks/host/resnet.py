@@ -66,7 +66,7 @@ def table(fixtures: Fixtures, device: str, batch_size: int, seconds: float) -> t
         except ChildFailed as error:
             cells, complete = [f"failed ({error})", "", ""], False
         lines.append([name, *cells])
-        print(*lines[-1], file=sys.stderr)
+        print(f"Measured ResNet-50 with {name}.", file=sys.stderr)
     header = ["loader", "step, ms", "step with no loader, ms", "idle share"]
     where = device if device == "cpu" or not complete else in_child(partial(_gpu_name, device))
     caption = f"ResNet-50 in batches of {batch_size} on {where}."

@@ -39,7 +39,7 @@ def table(
             except ChildFailed as error:
                 cells, complete = [f"failed ({error})", "", ""], False
             lines.append([name, str(count), *cells])
-            print(*lines[-1], file=sys.stderr)
+            print(f"Measured {name} on {count} of the cores.", file=sys.stderr)
     header = ["workload", "cores", "aioloader", "DataLoader, a worker a core", "ratio"]
     return f"{publish.table(header, lines)}\n\nSamples a second, once under way.", complete
 
