@@ -127,8 +127,7 @@ class WidthSearch:
             cores = (window.cpu + window.consumer_cpu) / window.seconds
             heavy = window.cpu > _HEAVY_SECONDS * window.samples
             productive = heavy and cores > _PRODUCTIVE * max(bounds.width, 2)
-            price = max(_SHORTEST_REST, _PRICE * (window.seconds - 2 * _FREE_SECONDS))
-            self.rest = price if productive else 0.0
+            self.rest = _PRICE * (window.seconds - 2 * _FREE_SECONDS) if productive else 0.0
         self.rest -= window.seconds
         slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest
         return self.rest <= 0 or slowed
