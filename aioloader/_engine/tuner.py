@@ -9,7 +9,7 @@ from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.scheduler import Scheduler
 from aioloader._stats.report import gil_enabled
-from aioloader._tuning import policies
+from aioloader._tuning import host, policies
 from aioloader._tuning.gil import Tick, step_needs_gil
 from aioloader._tuning.limit import Measurement
 from aioloader._tuning.width import UNLIMITED, Bounds, Stretch, WidthSearch
@@ -61,7 +61,8 @@ class Tuner:
         cpu = sum([queue.cpu for queue in self._queues if queue.runs_on is RunsOn.THREADS])
         # Batches come in bursts, so those that wait to be taken count too.
         made = round(meters.samples * (1 + meters.buffered_batches / meters.batches))
-        totals = Stretch(meters.batches, made, now, meters.waited, cpu, thread_time())
+        sleeps = host.process_sleeps()
+        totals = Stretch(meters.batches, made, now, meters.waited, cpu, thread_time(), sleeps)
         before, self._delivered = self._delivered, totals
         if before is not None and (queues := list(filter(_is_searched, self._queues))):
             ahead = sum([len(lookahead.blocks) for lookahead in scheduler.segments])

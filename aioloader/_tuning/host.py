@@ -131,6 +131,13 @@ def thread_sleeps() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
+def process_sleeps() -> int:
+    """The same for all of the process's threads."""
+    if sys.platform != "linux":
+        return 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+
+
 def report_gil_switched_on() -> None:
     global _warned_of_gil
     if _warned_of_gil or not gil_enabled() or not sysconfig.get_config_var("Py_GIL_DISABLED"):

@@ -24,8 +24,8 @@ _PRICE = 100
 _FREE_SECONDS = 0.05
 _SHORTEST_REST, _LONGEST_REST = 1.0, 64.0
 _PRODUCTIVE = 0.68
-_HEAVY_SECONDS = 1e-3
-"""For a sample. Lighter work may keep cores busy with nothing but passing the GIL."""
+_CALM_SECONDS = 1e-4
+"""CPU time between sleeps. Threads that sleep sooner keep cores busy with passing the GIL."""
 _INLINE_CORES = 2.2
 """Work that uses more cores than this cannot be faster on one, even under the GIL."""
 _PAUSE_SECONDS = 0.05
@@ -45,6 +45,8 @@ class Stretch(NamedTuple):
     cpu: float = 0.0
     """Seconds, in the loader's jobs."""
     consumer_cpu: float = 0.0
+    sleeps: int = 0
+    """How often a thread gave up its core."""
 
     def plus(self, other: "Stretch") -> "Stretch":
         return Stretch(*map(operator.add, self, other))
@@ -123,11 +125,11 @@ class WidthSearch:
 
     def _is_due(self, window: Stretch, bounds: Bounds) -> bool:
         if self.rest is None:
-            # Long calls that keep the cores busy are probably right, and a trial of fewer is dear.
-            cores = (window.cpu + window.consumer_cpu) / window.seconds
-            heavy = window.cpu > _HEAVY_SECONDS * window.samples
-            productive = heavy and cores > _PRODUCTIVE * max(bounds.width, 2)
-            self.rest = _PRICE * (window.seconds - 2 * _FREE_SECONDS) if productive else 0.0
+            # Threads that fill the cores calmly are probably right, and a trial of fewer is dear.
+            cpu = window.cpu + window.consumer_cpu
+            full = cpu > _PRODUCTIVE * max(bounds.width, 2) * window.seconds
+            price = max(_SHORTEST_REST, _PRICE * (window.seconds - 2 * _FREE_SECONDS))
+            self.rest = price if full and cpu > _CALM_SECONDS * window.sleeps else 0.0
         self.rest -= window.seconds
         slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest
         return self.rest <= 0 or slowed
@@ -165,10 +167,11 @@ class WidthSearch:
         # A first baseline may be slow from starting up. Unless it used one core, that can mislead.
         sure = count > 1 or (rival < self.best and baseline.cpu < ONE_CORE * baseline.seconds)
         wins = sure and min(self.gains) > clear
-        if not (wins or max(self.gains) < 1 / clear or count == _PAIRS):
+        needless = not rival and min(self.best, bounds.widest) == 1 and _only_waits(trial, bounds)
+        if not (wins or needless or max(self.gains) < 1 / clear or count == _PAIRS):
             return
         self.met, self.rivals = self.met | {rival}, self.rivals[1:]
-        if statistics.median(self.gains) > 1:
+        if needless or statistics.median(self.gains) > 1:
             self.best = self.width = rival
             self.rivals, self.pause = self._neighbours(trial, bounds), _SHORTEST_REST
             baseline = trial

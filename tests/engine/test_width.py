@@ -42,7 +42,9 @@ class Machine:
             count = max(count, math.ceil(least / self.seconds(width)))
             took = count * self.seconds(width) * self.noise.uniform(0.95, 1.05)
             waited, cpu = max(0.0, took - count * self.step), count * BATCH * self.cpu
-            stretch = Stretch(count, count * BATCH, took, waited, cpu, count * self.step)
+            sleeps = count * BATCH * self.swaps * (width > 1)
+            cpu += 5e-6 * sleeps
+            stretch = Stretch(count, count * BATCH, took, waited, cpu, count * self.step, sleeps)
             search.observe(stretch, Bounds(width, self.widest, 2 + width // 4, gil=self.gil))
             spent[width] += took
             batches += count
@@ -104,6 +106,20 @@ def test_a_stretch_with_a_pause_in_it_is_no_evidence():
 def test_a_short_run_that_fills_the_cores_is_spared_a_trial():
     machine = Machine(2, cpu=2e-3, step=0.06)
     assert list(machine.run(WidthSearch(), 5)[1]) == [2]
+
+
+def test_long_samples_that_fill_the_cores_with_passing_the_gil_are_not_spared():
+    machine, search = Machine(2, cpu=1e-3, held=2e-4, swaps=300), WidthSearch()
+    machine.run(search, 2)
+    assert search.best == 0
+
+
+def test_a_lone_thread_never_beats_a_consumer_that_only_waits():
+    search, window = WidthSearch(warming=0), Stretch(4, 128, 0.04, 0.039, 0.04)
+    search.observe(window, Bounds(1, 1, 0))
+    assert search.width == 0
+    search.observe(window._replace(samples=100), Bounds(0, 1, 0))  # Noise makes it look slower.
+    assert search.best == search.width == 0
 
 
 @pytest.mark.parametrize("cores", CORES)
