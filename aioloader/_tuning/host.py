@@ -132,7 +132,7 @@ def thread_sleeps() -> int:
 
 
 def process_sleeps() -> int:
-    """The same for all of the process's threads."""
+    """How often the process's threads have given up a core, or 0 where that is not counted."""
     if sys.platform != "linux":
         return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw

@@ -167,6 +167,7 @@ class WidthSearch:
         # A first baseline may be slow from starting up. Unless it used one core, that can mislead.
         sure = count > 1 or (rival < self.best and baseline.cpu < ONE_CORE * baseline.seconds)
         wins = sure and min(self.gains) > clear
+        # A lone thread is needless beside a consumer that only waits, whatever the rates say.
         needless = not rival and min(self.best, bounds.widest) == 1 and _only_waits(trial, bounds)
         if not (wins or needless or max(self.gains) < 1 / clear or count == _PAIRS):
             return
