@@ -182,7 +182,9 @@ class _AsyncBell:
 
     def _sound(self) -> None:
         if self._event is not None:
-            self._event.set()
+            # Under asyncio.run, Ctrl-C cancels the waiting task at once, even within this call.
+            with contextlib.suppress(asyncio.InvalidStateError):
+                self._event.set()
 
     async def wait(self, seconds: float) -> None:
         """A ring is handled on this thread, so none is missed between a poll and this call."""

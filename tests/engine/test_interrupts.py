@@ -1,5 +1,6 @@
 """Python raises KeyboardInterrupt as a function starts or a C call returns, wherever that is."""
 
+import asyncio
 import gc
 import itertools
 import signal
@@ -107,6 +108,30 @@ def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():
         signal.signal(signal.SIGINT, before)
         release.set()
     assert raised.value.__context__ is None
+
+
+def test_ctrl_c_while_an_async_consumer_is_woken_logs_nothing(caplog):
+    """`asyncio.run` cancels its task from the signal handler, and so within any callback."""
+
+    def press_ctrl_c(frame, event, called):
+        in_set = frame.f_code is asyncio.Event.set.__code__
+        if in_set and event == "c_return" and called.__name__ == "done":
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    async def main():
+        sys.setprofile(press_ctrl_c)
+        async for _ in AioLoader(Numbers(10**7), 1000):
+            pass
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            asyncio.run(main())
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, before)
+    assert [record.exc_info for record in caplog.records if record.exc_info] == []
 
 
 @pytest.mark.parametrize("victim", ["worker", "monitor"])
