@@ -255,23 +255,26 @@ def test_ctrl_c_works_during_an_outage_and_the_exit_is_quiet(tmp_path):
 
 @pytest.mark.parametrize("source", ["file", "variables", "provider"])
 def test_credentials_that_expire_during_a_pass_are_renewed(monkeypatch, tmp_path, source):
-    valid = ["KEY0"]
+    valid, rotating = ["KEY0"], threading.Lock()
 
     def rotate(key):
-        valid[0] = key
-        (tmp_path / "keys").write_text(
-            f"[default]\naws_access_key_id = {key}\naws_secret_access_key = secret"
-        )
-        if source == "variables":
-            monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+        """Reads are under way, and none is refused before it can find the new key."""
+        with rotating:
+            valid[0] = key
+            (tmp_path / "keys").write_text(
+                f"[default]\naws_access_key_id = {key}\naws_secret_access_key = secret"
+            )
+            if source == "variables":
+                monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
 
     def provider():
         later = datetime.now(UTC) + timedelta(days=1)
         return {"access_key_id": valid[0], "secret_access_key": "secret", "expires_at": later}
 
     def answer(request):
-        if f"={valid[0]}/" not in request.headers["Authorization"]:
-            return 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
+        with rotating:
+            if f"={valid[0]}/" not in request.headers["Authorization"]:
+                return 400, {}, b"<Error><Code>ExpiredToken</Code></Error>"
         return file_reply(request, BODY, **DATED)
 
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
