@@ -40,16 +40,16 @@ class Deadlines:
             for job in [
                 job
                 for job in self._copies
-                if not (job in scheduler.running or job in scheduler.twins)
+                if not (job in scheduler.running or job in scheduler.hedges.twins)
             ]:
                 del self._copies[job]
-        scheduler.release_retries(now)
+        scheduler.retries.release(now)
         for queue in scheduler.queues:
             if queue.pacer is not None and queue.peek() is not None:
                 # A start that is due now is being made, and the next is then one interval away.
                 start = queue.pacer.due if queue.pacer.due > now else now + 0.5 / queue.pacer.rate
                 due = min(due, max(start, now + _SOONEST))
-        return min(due, scheduler.retries[0][0] if scheduler.retries else math.inf)
+        return min(due, scheduler.retries.due)
 
     def _guard(self, job: Job, now: float) -> float:
         limit = self._options.sample_timeout or math.inf
@@ -68,7 +68,7 @@ class Deadlines:
 
     def _hedge(self, job: Job, now: float) -> float:
         """Start a copy of a slow `job`, or a new copy in place of one that is slow as well."""
-        meters, copy = self._scheduler.meters, self._scheduler.twins.get(job)
+        meters, copy = self._scheduler.meters, self._scheduler.hedges.twins.get(job)
         copies = self._copies.get(job, 0)
         if copies >= _MOST_COPIES or (copy is not None and copy.worker is None):
             return math.inf

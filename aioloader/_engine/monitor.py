@@ -43,11 +43,11 @@ class Monitor:
         last = active = perf_counter()
         cpu = process_time()
         while not scheduler.stopped:
-            asleep, slept = perf_counter(), host.thread_sleeps()
+            asleep, slept = perf_counter(), host.sleeps(all_threads=False)
             pause = max(0.0, min(tick, due - asleep))
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=pause)
-            now, sleeps = perf_counter(), host.thread_sleeps() - slept
+            now, sleeps = perf_counter(), host.sleeps(all_threads=False) - slept
             with scheduler:
                 jobs = scheduler.running if now - last < _STEADY_TICK else ()
                 clocks = (job.worker.clock for job in itertools.islice(jobs, _CLOCKS) if job.worker)

@@ -5,13 +5,12 @@ outside, such as waking a thread, is deferred until the lock is released.
 """
 
 import functools
-import heapq
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
+from aioloader._engine.attempts import Hedges, Retries
 from aioloader._engine.errors import ErrorPolicy
 from aioloader._engine.lookahead import Lookahead
 from aioloader._engine.measuring import measure
@@ -19,8 +18,6 @@ from aioloader._engine.protocols import Runner, Step, Worker
 from aioloader._engine.queue import StageQueue
 from aioloader._engine.work import Action, Block, Job, Outcome
 from aioloader._stats.meters import Meters
-from aioloader._tuning.policies import backoff
-from aioloader._util.seeds import derive
 
 _OVERFULL = 1.75
 """Past this many times the limit, a sample that can be fetched again is let go of."""
@@ -42,10 +39,7 @@ class Scheduler:
         self.segments, self.queues, self.policy, self.meters = segments, queues, policy, meters
         self.wake_consumer, self._clock = wake_consumer, clock
         self.running: dict[Job, None] = {}
-        self.twins: dict[Job, Job] = {}
-        """A hedged job and its copy, both ways."""
-        self.retries: list[tuple[float, int, Job]] = []
-        """A heap by due time."""
+        self.retries, self.hedges = Retries(), Hedges()
         self.events = 0
         """Moves whenever the consumer has something new to take."""
         self.hungry = False
@@ -60,7 +54,6 @@ class Scheduler:
         self._exclusive = [queue for queue in queues if queue.exclusive or queue.observers]
         self._deferred: list[Callable[[], object]] = []
         self._wake_monitor: Callable[[], None] | None = None
-        self._order = itertools.count()
         self._expected = 0
         """Samples that running jobs will add."""
         self._held = 0.0
@@ -147,7 +140,7 @@ class Scheduler:
     def _discard(self) -> None:
         """Let go of every block, and break the cycles that hold the dataset."""
         self._wake_monitor, self._helper, self._runners = None, None, {}
-        parts: list[Any] = [self.running, self.twins, self.retries, *self.segments, *self.queues]
+        parts: list[Any] = [self.running, self.hedges, self.retries, *self.segments, *self.queues]
         for part in parts:
             part.clear()
         self.meters.empty_buffer()
@@ -350,9 +343,7 @@ class Scheduler:
             self.fatal = self.fatal or outcome.error
             self.defer(self.wake_consumer)
             return None
-        if self.twins and (twin := self.twins.pop(job, None)):
-            del self.twins[twin]
-            job.queue.count_hedged(-1)
+        if (twin := self.hedges.separate(job)) is not None:
             if outcome.error is not None:
                 return None  # the other copy may yet succeed
             self.give_up(twin, stuck=False)
@@ -430,19 +421,12 @@ class Scheduler:
     def _fail(self, job: Job, slots: Sequence[int], outcome: Outcome, caught: bool) -> None:
         action = self.policy.apply(job, slots, outcome, caught)
         if action is Action.RETRY:
-            self._retry(job.again(slots, job.attempt + 1))
+            self.retries.add(job.again(slots, job.attempt + 1), self._clock())
+            self.meters.note_retry()
         elif action is Action.DIVIDE:  # the retries are spent, so each sample gets one attempt
             self.defer(functools.partial(self._queue_again, job.block, slots, job.attempt))
         elif action is Action.REPLACE:
             self._restart(job, slots)
-
-    def _retry(self, job: Job) -> None:
-        now = self._clock()
-        jitter = derive(job.block.number, int(now * 1e9)) / 2**63
-        heapq.heappush(self.retries, (now + backoff(job.attempt, jitter), next(self._order), job))
-        self.meters.note_retry()
-        if job.queue.tally is not None:
-            job.queue.tally.add_retry()
 
     def _move_on(self, block: Block, collated: bool = False) -> Job | None:
         """Queue what has become due. Return the collate job instead, if that has."""
@@ -472,23 +456,12 @@ class Scheduler:
 
     # The monitor's side, under the lock
 
-    def release_retries(self, now: float) -> None:
-        while self.retries and self.retries[0][0] <= now:
-            job = heapq.heappop(self.retries)[2]
-            job.queue.put(job, urgent=True)
-
     def hedge(self, job: Job) -> Job:
         """Queue a copy of `job`, in place of any that it has."""
-        if (slow := self.twins.pop(job, None)) is not None:
-            del self.twins[slow]
+        if (slow := self.hedges.separate(job)) is not None:
             self.give_up(slow, stuck=False)
-        else:
-            job.queue.count_hedged(1)
-        copy = job.again(job.slots, job.attempt)
-        self.twins.update({job: copy, copy: job})
-        job.queue.put(copy, urgent=True)
         self.meters.note_hedge()
-        return copy
+        return self.hedges.add(job)
 
     def time_out(self, job: Job, error: BaseException, caught: bool) -> None:
         if job in self.running and job.worker is not None:

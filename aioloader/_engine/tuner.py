@@ -61,7 +61,7 @@ class Tuner:
         cpu = sum([queue.cpu for queue in self._queues if queue.runs_on is RunsOn.THREADS])
         # Batches come in bursts, so those that wait to be taken count too.
         made = round(meters.samples * (1 + meters.buffered_batches / meters.batches))
-        sleeps = host.process_sleeps()
+        sleeps = host.sleeps(all_threads=True)
         totals = Stretch(meters.batches, made, now, meters.waited, cpu, thread_time(), sleeps)
         before, self._delivered = self._delivered, totals
         if before is not None and (queues := list(filter(_is_searched, self._queues))):

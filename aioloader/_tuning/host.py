@@ -124,18 +124,12 @@ def process_cpu(clocks: Iterable[int | None]) -> float:
     return time.process_time()
 
 
-def thread_sleeps() -> int:
-    """How often the calling thread has given up its core, or 0 where that is not counted."""
+def sleeps(*, all_threads: bool) -> int:
+    """How often this thread, or all of the process's, gave up a core. Only Linux counts that."""
     if sys.platform != "linux":
         return 0
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-
-def process_sleeps() -> int:
-    """How often the process's threads have given up a core, or 0 where that is not counted."""
-    if sys.platform != "linux":
-        return 0
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    who = resource.RUSAGE_SELF if all_threads else resource.RUSAGE_THREAD
+    return resource.getrusage(who).ru_nvcsw
 
 
 def report_gil_switched_on() -> None:

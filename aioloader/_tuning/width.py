@@ -46,7 +46,7 @@ class Stretch(NamedTuple):
     """Seconds, in the loader's jobs."""
     consumer_cpu: float = 0.0
     sleeps: int = 0
-    """How often a thread gave up its core."""
+    """How often a thread of the process gave up its core, the consumer's included."""
 
     def plus(self, other: "Stretch") -> "Stretch":
         return Stretch(*map(operator.add, self, other))
@@ -126,10 +126,12 @@ class WidthSearch:
     def _is_due(self, window: Stretch, bounds: Bounds) -> bool:
         if self.rest is None:
             # Threads that fill the cores calmly are probably right, and a trial of fewer is dear.
+            # A width that starts at 0 is for work that holds the GIL, where a trial is dear too.
             cpu = window.cpu + window.consumer_cpu
             full = cpu > _PRODUCTIVE * max(bounds.width, 2) * window.seconds
+            waits = not bounds.width or (full and cpu > _CALM_SECONDS * window.sleeps)
             price = max(_SHORTEST_REST, _PRICE * (window.seconds - 2 * _FREE_SECONDS))
-            self.rest = price if full and cpu > _CALM_SECONDS * window.sleeps else 0.0
+            self.rest = price if waits else 0.0
         self.rest -= window.seconds
         slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest
         return self.rest <= 0 or slowed

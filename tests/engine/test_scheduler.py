@@ -147,7 +147,7 @@ def test_a_retry_waits_for_its_time_and_then_the_policy_applies(on_error, values
     rig.add([0, 1])
     rig.run(rig.finish(rig.start(), OSError()))
     for rig.now, expected in ((0.02, None), (0.05, ("fetch", [0]))):
-        rig.scheduler.release_retries(rig.now)
+        rig.scheduler.retries.release(rig.now)
         job = rig.start()
         assert told(job) == expected
     rig.run(rig.finish(job, OSError()) or rig.start())
