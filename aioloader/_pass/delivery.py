@@ -32,8 +32,6 @@ from aioloader._tuning import host
 from aioloader._util.errors import annotated, warn
 from aioloader._workers.isolation import Isolation
 
-_LEAK_CHECK_SECONDS = 0.25
-
 
 class Offer(NamedTuple):
     """A batch for the consumer, which counts as delivered once `cursor` has `progress`."""
@@ -74,7 +72,6 @@ class Pass:
         self._bar: Bar | None = None
         self._lockstep: ranks.Lockstep | None = None
         self._leaks: LeakWatch | None = None
-        self._next_leak_check = 0.0
 
     def unstarted_cursor(self) -> Cursor | None:
         """The cursor to save for a pass that has begun to draw but has delivered nothing."""
@@ -242,8 +239,8 @@ class Pass:
             )
 
     def _watch_for_leaks(self) -> None:
-        due = self._leaks is None and perf_counter() >= self._next_leak_check
-        if due and self.spec.options.isolate_rng and not self._latest.leak_reported:
+        due = self._leaks is None and perf_counter() >= self._latest.next_leak_check
+        if due and self.spec.options.isolate_rng:
             self._leaks = LeakWatch()
 
     def _steps_left(self, progress: Progress) -> float:
@@ -271,8 +268,7 @@ class Pass:
         assert self.cursor is not None
         if self._leaks is not None:
             leaks, self._leaks = self._leaks, None
-            self._next_leak_check = perf_counter() + _LEAK_CHECK_SECONDS * (run.meters.batches > 2)
-            self._latest.note_leak(leaks.report())
+            self._latest.note_leak_check(leaks.report())
         source, held, errors, steps, serial, contents = batch.progress
         errors += complaints.count(batch.skipped) if batch.skipped else 0
         error = described(batch.error) if batch.error else self._account(run, batch, errors)

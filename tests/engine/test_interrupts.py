@@ -14,7 +14,16 @@ import aioloader
 from aioloader import AioLoader, Shuffle
 from aioloader._engine import scheduler
 from tests import widths
-from tests.support import PATIENCE, AsyncNumbers, Numbers, Stream, flat, loader_threads, wait_until
+from tests.support import (
+    PATIENCE,
+    AsyncNumbers,
+    Numbers,
+    Stream,
+    flat,
+    loader_threads,
+    plain,
+    wait_until,
+)
 
 
 def interrupt_at(moment, where=scheduler.__file__, handler=lambda: None):
@@ -80,7 +89,8 @@ def test_an_interrupt_inside_next_loses_no_batch(dataset, settings, delivered, m
                 break
         except KeyboardInterrupt:
             assert torch.get_num_threads() == threads
-            for state in (*states, loader.state_dict()):
+            later = loader.state_dict()
+            for state in states + [later] * (plain(later) != plain(states[0])):
                 loader.load_state_dict(state)
                 assert head + flat(loader) == expected, moment
         finally:

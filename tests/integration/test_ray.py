@@ -13,6 +13,7 @@ def cluster(tmp_path_factory):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_memory_monitor_refresh_ms": "0",
+        "RAY_worker_niceness": "0",  # By default, other tests would starve Ray's workers.
     }
     return run_job("ray_cluster", home, env=env)[0]
 
