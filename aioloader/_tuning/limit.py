@@ -8,6 +8,7 @@ from aioloader._tuning.gil import ONE_CORE
 
 _HEADROOM = 2.0
 """A limit settles where latency is this many times the unloaded latency."""
+_TIGHT_HEADROOM = 1.35
 _FULL_LOAD = 1.1
 """Over 1, so that a limit still grows while latency holds, if other work fills the cores."""
 _BUSY = 0.7
@@ -120,8 +121,19 @@ class ConcurrencyLimit:
         self.overloads = self.overloads + 1 if inflation > _OVERLOADED else 0
         if self.overloads > 1 or (queues_elsewhere and self.unchecked > _RECHECK_SECONDS):
             self._descend(seen.latency)
+        elif seen.cores_used > _BUSY and not self.overloads:
+            self._trim(seen, base)
         elif seen.pressed and inflation < 0.9 * _HEADROOM:
             self._grow(4 if inflation < 1.2 else _HEADROOM / inflation, seen, base)
+
+    def _trim(self, seen: Measurement, base: float) -> None:
+        """Near the CPU's limit, each job too many slows the others down."""
+        inflation = max(seen.latency / base, 1)
+        factor = _TIGHT_HEADROOM / inflation
+        if factor < 0.85:
+            self._set(max(self.limit * math.sqrt(factor), min(self.limit, self.cores or 1)))
+        elif factor > 1 and seen.pressed:
+            self._grow(_HEADROOM if inflation < 1.2 else factor, seen, base)
 
     def _grow(self, factor: float, seen: Measurement, base: float) -> None:
         """Grow, but not far past the limit that would keep the usable cores busy."""

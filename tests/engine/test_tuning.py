@@ -64,6 +64,12 @@ def test_a_slow_store_is_saturated_within_a_second(make):
     assert width.limit < 300
 
 
+def test_fetches_that_only_queue_for_a_full_loop_are_taken_back():
+    width, world = ConcurrencyLimit(230, 1024, 32, None, base=0.03), World(0.03, 0.0003)
+    assert world.run(width, 2) > 0.99
+    assert width.limit < 190
+
+
 @pytest.mark.parametrize("cores", [2, 16, 64])
 def test_computing_gets_a_thread_a_core(cores):
     width = on_threads(cores)
