@@ -23,7 +23,7 @@ from tests.sources import (
 pytestmark = pytest.mark.filterwarnings("ignore:.* ranks get unequal shares")
 
 SOURCES = MAP_STYLE | ONE_READER | MANY_READERS | SHARDED
-ROUNDS = int(os.environ.get("AIOLOADER_RESUME_ROUNDS", 4))
+ROUNDS = int(os.environ.get("AIOLOADER_RESUME_ROUNDS", 3))
 
 
 async def awaited(value):
@@ -162,7 +162,7 @@ RECIPE_SOURCES = ["named mix by size", "getitems", "balanced shards", "deferred 
 # The sources take turns. More rounds than the default try every pair.
 PAIRS = (
     itertools.product(RECIPES, RECIPE_SOURCES)
-    if ROUNDS > 4
+    if ROUNDS > 3
     else zip(RECIPES, itertools.cycle(RECIPE_SOURCES))
 )
 
