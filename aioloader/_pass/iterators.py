@@ -190,8 +190,16 @@ class _AsyncBell:
         """A ring is handled on this thread, so none is missed between a poll and this call."""
         self._event = anyio.Event()
         try:
-            with anyio.move_on_after(seconds):
-                await self._event.wait()
+            if isinstance(self._native, asyncio.AbstractEventLoop):
+                # An older anyio's timeout swallows a cancellation that comes in the same turn.
+                timer = self._native.call_later(seconds, self._sound)
+                try:
+                    await self._event.wait()
+                finally:
+                    timer.cancel()
+            else:
+                with anyio.move_on_after(seconds):
+                    await self._event.wait()
         finally:
             self._event = None
 

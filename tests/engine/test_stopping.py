@@ -78,6 +78,27 @@ def test_dropping_the_loader_ends_everything(kind):
     wait_until(lambda: not loader_threads(), loader_threads)
 
 
+async def test_a_cancellation_that_comes_as_the_consumers_wait_runs_out_is_kept(monkeypatch):
+    """A loop that was busy runs both timers in one turn, the wait's own first."""
+    loop, release = asyncio.get_running_loop(), threading.Event()
+    call_at = loop.call_at
+
+    def with_cancellation(when, callback, *args, **options):
+        def both():
+            monkeypatch.undo()
+            callback(*args)
+            task.cancel()
+            release.set()
+
+        return call_at(when, both, **options)
+
+    async with AioLoader(Numbers(1, lambda _: release.wait(PATIENCE))) as loader:
+        monkeypatch.setattr(loop, "call_at", with_cancellation)
+        task = asyncio.create_task(anext(aiter(loader)))
+        await asyncio.wait([task])
+    assert task.cancelled()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("ending", ["break", "cancel"])
 async def test_no_task_is_left(kind, ending):
