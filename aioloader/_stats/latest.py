@@ -7,7 +7,7 @@ from time import perf_counter
 from aioloader._stats.meters import Advice, Meters, Span, StageInfo
 from aioloader._stats.report import Stats
 
-_FIRST_LEAK_CHECKS = 3
+_FIRST_LEAK_CHECKS = 4
 _LEAK_CHECK_SECONDS = 0.25
 """A check costs as much as a small batch, so after the first few they are this far apart."""
 

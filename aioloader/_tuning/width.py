@@ -129,9 +129,9 @@ class WidthSearch:
             # A width that starts at 0 is for work that holds the GIL, where a trial is dear too.
             cpu = window.cpu + window.consumer_cpu
             full = cpu > _PRODUCTIVE * max(bounds.width, 2) * window.seconds
-            waits = not bounds.width or (full and cpu > _CALM_SECONDS * window.sleeps)
+            spared = not bounds.width or (full and cpu > _CALM_SECONDS * window.sleeps)
             price = max(_SHORTEST_REST, _PRICE * (window.seconds - 2 * _FREE_SECONDS))
-            self.rest = price if waits else 0.0
+            self.rest = price if spared else 0.0
         self.rest -= window.seconds
         slowed = window.rate < _SLOWDOWN * self.usual and bounds.width < bounds.widest
         return self.rest <= 0 or slowed

@@ -108,6 +108,12 @@ def test_a_short_run_that_fills_the_cores_is_spared_a_trial():
     assert list(machine.run(WidthSearch(), 5)[1]) == [2]
 
 
+def test_work_that_starts_on_the_consumer_is_spared_an_early_trial():
+    search = WidthSearch(warming=0)
+    search.observe(Stretch(4, 128, 0.1, 0.02, 0.02, 0.1), Bounds(0, 1, 0))
+    assert search.width is None and search.rest > 0.5
+
+
 def test_long_samples_that_fill_the_cores_with_passing_the_gil_are_not_spared():
     machine, search = Machine(2, cpu=1e-3, held=2e-4, swaps=300), WidthSearch()
     machine.run(search, 2)
