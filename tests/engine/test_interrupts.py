@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 import threading
+import traceback
 
 import pytest
 import torch
@@ -37,6 +38,10 @@ def interrupt_at(moment, where=scheduler.__file__, handler=lambda: None):
             raise KeyboardInterrupt
 
     sys.setprofile(watch)
+
+
+def tracebacks_shown_for(error):
+    return "".join(traceback.format_exception(error)).count("Traceback (most recent call last)")
 
 
 @pytest.mark.parametrize("kind", [Numbers, AsyncNumbers])
@@ -117,7 +122,7 @@ def test_an_interrupt_that_does_not_end_the_wait_is_chained_to_nothing():
     finally:
         signal.signal(signal.SIGINT, before)
         release.set()
-    assert raised.value.__context__ is None
+    assert tracebacks_shown_for(raised.value) == 1
 
 
 def test_ctrl_c_while_an_async_consumer_is_woken_logs_nothing(caplog):
@@ -160,8 +165,9 @@ def test_an_interrupt_that_breaks_the_start_of_a_thread(victim, monkeypatch):
                 threading.Lock().release()
 
     with loader:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as raised:
             patch.setattr(threading.Thread, "start", start)
             list(loader)
+        assert tracebacks_shown_for(raised.value) == 1
         assert flat(loader) == [0, 1, 2, 3]
     wait_until(lambda: not loader_threads(), loader_threads)
